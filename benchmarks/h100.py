@@ -8,6 +8,7 @@ of the environment. Nothing runs, so this says nothing about time.
 
 import argparse
 import json
+import math
 import os
 import re
 import sys
@@ -42,6 +43,7 @@ CARD = (
 )
 #: The kernels come after the plan, so they needn't be good.
 QUICK = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_llvm_disable_expensive_passes": True}
+_ASYNC, _PAYLOAD = r"(?:all-[\w-]+|collective-\w+|async)", 4096
 
 
 def rules():
@@ -71,15 +73,24 @@ def rules():
 
 
 def overlaps(text):
-    """For each phase that communicates: its products beside a collective, and all its products."""
+    """For each phase that communicates: its products beside a collective, and all its products.
+
+    A collective counts if it carries part of the model, and not only a checksum or a weight.
+    """
     found, products = [], 0
     for computation in text.split("\n}\n"):
-        flying, beside, total, sends = 0, 0, 0, False
+        flying, beside, total, sends = set(), 0, 0, False
         for line in computation.splitlines():
-            if match := re.search(r" (?:all-[\w-]+|collective-\w+|async)-(start|done)\(", line):
-                flying, sends = flying + (1 if match[1] == "start" else -1), True
+            if match := re.search(rf"(%\S+) = (.*) {_ASYNC}-start\(", line):
+                shapes = re.findall(r"\[([\d,]+)\]", match[2])
+                if any(math.prod(map(int, shape.split(","))) >= _PAYLOAD for shape in shapes):
+                    flying.add(match[1])
+                    sends = True
+            elif match := re.search(rf" {_ASYNC}-done\((%[^)]+)\)", line):
+                flying.discard(match[1])
             elif 'custom_call_target="__cublas' in line:
-                beside, total = beside + (flying > 0), total + 1
+                beside, total = beside + bool(flying), total + 1
+        assert not flying, flying
         found += [(beside, total)] * (sends and total > 0)
         products = max(products, total)
     return [pair for pair in found if 2 * pair[1] > products] or [(0, products)]

@@ -35,3 +35,18 @@ def test_no_plan_is_worse_than_the_manual_says(name):
     assert plan["scratch"] <= float(scratch) + 0.01
     for (found, _), stated in zip(plan["overlaps"], beside.split(", "), strict=True):
         assert found >= int(stated)
+
+
+@pytest.mark.parametrize("shape, beside", [("f32[22,3]", 1), ("f32[1024,1024]", 3)])
+def test_only_a_part_of_the_model_counts_as_a_collective(shape, beside):
+    product = '%p = f32[8,8] custom-call(%x), custom_call_target="__cublas$gemm"'
+    lines = [
+        f"%first = {shape}{{1,0}} all-reduce-start(%a)",
+        *[product] * 2,
+        f"%b = {shape}{{1,0}} all-reduce-done(%first)",
+        product,
+        "%second = f32[65536]{0} all-reduce-start(%b)",
+        product,
+        "%c = f32[65536]{0} all-reduce-done(%second)",
+    ]
+    assert h100.overlaps("\n".join(lines)) == [(beside, 4)]

@@ -41,6 +41,7 @@ from decentjax.collectives._permute import expect_several_hosts
 from decentjax.collectives._phases import (
     Fork,
     Phase,
+    Turn,
     equations,
     has_phases,
     over_phases,
@@ -58,6 +59,7 @@ from decentjax.collectives._scatter import (
     to_chunks,
 )
 from decentjax.collectives._steady import steady_mean, weighted_mean, weighted_share
+from decentjax.collectives._wire import in_turn
 
 __all__ = [
     "broadcast",

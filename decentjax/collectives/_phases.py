@@ -10,7 +10,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,11 +38,25 @@ class Fork(Exception):
         self.index, self.count = index, count
 
 
+class Turn(NamedTuple):
+    """The steps on which `count % period` is `place`."""
+
+    count: Any
+    period: int
+    place: int
+
+    def excludes(self, other: "Turn") -> bool:
+        same_clock = self.count is other.count and self.period == other.period
+        return same_clock and self.place != other.place
+
+
 @dataclasses.dataclass
 class _Cursor:
     trace: Any
     choices: list[int]
     room: int
+    #: The turn that this phase is known to be.
+    turn: Turn | None = None
 
 
 _cursor: contextvars.ContextVar[_Cursor | None] = contextvars.ContextVar("cursor", default=None)
@@ -66,21 +80,29 @@ class Phase:
 
 
 def scheduled(
-    index: Any, branches: Sequence[Branch], axis: Axis, *, otherwise: Branch | None = None
+    index: Any,
+    branches: Sequence[Branch],
+    axis: Axis,
+    *,
+    otherwise: Branch | None = None,
+    turn: Turn | None = None,
 ) -> PyTree:
     """`switch`, on an index that follows from counters, so that a phase can settle it.
 
     A branch whose first side does nothing gives `otherwise`, which runs if no phase settles it.
+    If its second side comes only on a `turn`, then the phase of another turn settles it too.
     """
     cursor = _cursor.get()
     is_open = len(branches) > 1 and isinstance(index, jax.core.Tracer)
     if is_open and cursor is not None and cursor.trace == get_opaque_trace_state():
+        if turn and cursor.turn and turn.excludes(cursor.turn):
+            return branches[0]()
         if cursor.choices:
             choice = cursor.choices.pop(0)
             result = branches[choice]()
             # Things that take turns, such as fragments, would make many phases that never come.
             if choice or otherwise is None:
-                cursor.room = 0
+                cursor.room, cursor.turn = 0, turn
             return result
         if len(branches) <= cursor.room:
             raise Fork(axis.shared(index.astype(jnp.int32)), len(branches))

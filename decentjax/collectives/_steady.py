@@ -1,5 +1,6 @@
 """Means that weigh the workers, and means that leave equal values as they are."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -10,8 +11,10 @@ from jax import lax
 from decentjax._stacks import Stacks
 from decentjax._trees import PyTree, cast_like, cut, displacement, on_cpus, widen
 from decentjax.collectives._axis import Axis, model_is_sharded
+from decentjax.collectives._control import cond
 from decentjax.collectives._exchange import weighted
 from decentjax.collectives._meter import unmetered
+from decentjax.collectives._phases import has_phases
 from decentjax.collectives._reduce import mean, record_allreduce
 from decentjax.collectives._wire import is_narrow
 
@@ -76,7 +79,7 @@ def steady_mean(
     if near is not None:
         digits = _digits(stacks, near := stacks.join(near))
         with unmetered():
-            near = where_shared(near, digits, mean(digits, axis_name=axis))
+            near = where_shared(near, digits, _at_once(digits, axis))
         offset = weighted_mean(displacement(near, tree), weight, axis)
         return stacks.split(cast_like(optax.tree.add(widen(near), offset), tree))
     digits = _digits(stacks, tree)
@@ -85,6 +88,17 @@ def steady_mean(
     record_allreduce((tree, weight), axis)
     error = where_shared(displacement(result, tree), digits, usual)
     return stacks.split(cast_like(optax.tree.add(widen(result), error), tree))
+
+
+def _at_once(digits: jax.Array, axis: Axis) -> jax.Array:
+    """Their mean. XLA would overlap the step's work with this, and not with what waits for it.
+
+    It overlaps nothing with a collective in a branch, so this takes one that is always taken.
+    """
+    usual = functools.partial(mean, digits, axis_name=axis)
+    if not has_phases(axis.devices):
+        return usual()
+    return cond(digits[0, 0] >= 0, usual, lambda: digits, axis)
 
 
 def _digits(stacks: Stacks, values: list[jax.Array]) -> jax.Array:

@@ -69,6 +69,19 @@ def _group(leaves: list[jax.Array]) -> list[list[int]]:
     return groups
 
 
+def in_turn(function: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`function`, which treats each leaf on its own, of one bucket's leaves after another's."""
+    leaves, structure = jax.tree.flatten(tree)
+    results: dict[int, jax.Array] = {}
+    last: dict[int, jax.Array] = {}
+    for group in _group(leaves):
+        piece, last = lax.optimization_barrier(({i: leaves[i] for i in group}, last))
+        results |= last
+        last = function(piece)
+    results |= last
+    return jax.tree.unflatten(structure, [results[i] for i in range(len(leaves))])
+
+
 def is_narrow(leaf: jax.Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating) and jnp.finfo(leaf.dtype).bits in (8, 16)
 

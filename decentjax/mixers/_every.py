@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from decentjax._checks import integer
 from decentjax._trees import PyTree, cast_like, new_count, select, wide_zeros
-from decentjax.collectives import Axis, repeat, scheduled, switch
+from decentjax.collectives import Axis, Turn, repeat, scheduled, switch
 from decentjax.compression import Compressor
 from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Traits, checked_mixer, shifted
 from decentjax.mixers._settings import checked_period
@@ -109,7 +109,9 @@ class Period:
             return switch(due, sides, axis)
 
         sides = [lambda: carry, lambda: act(carry)]
-        return scheduled(due, sides, axis, otherwise=unsettled)
+        is_fixed = isinstance(self.steps, int) and isinstance(self.offset, int)
+        only = Turn(count, self.steps, self.offset % self.steps) if is_fixed else None
+        return scheduled(due, sides, axis, otherwise=unsettled, turn=only)
 
     def advance(self, count: Any, clock: Clock | None, tree: Callable[[], PyTree]) -> Clock | None:
         """The clock after step `count + 1`, which left the values at `tree()`."""

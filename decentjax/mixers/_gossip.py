@@ -18,6 +18,7 @@ from decentjax.collectives import (
     constant,
     difference,
     has_phases,
+    in_turn,
     model_is_sharded,
     neighbor_gather,
     neighbors,
@@ -113,8 +114,18 @@ class Gossip(BuiltIn):
                 machines = Hierarchical(Gossip(topology.machine_topology), topology.local_size)
                 return machines._apply(tree, memory, this)
         weights = link_weights(self, topology, this)
-        shift = sum_over_links(tree, topology, this.turn, this.axis, weights=weights)
+
+        def pull(part: PyTree) -> PyTree:
+            return sum_over_links(part, topology, this.turn, this.axis, weights=weights)
+
+        shift = in_turn(pull, tree) if this.ahead and self._piles_up(this) else pull(tree)
         return this.result(tree, with_surplus(shift, tree, topology, this)), None
+
+    def _piles_up(self, this: Round) -> bool:
+        """An accelerator holds what each neighbour sends until the gradient comes."""
+        return self.topology.period == 1 < self.topology.max_degree and has_phases(
+            this.axis.devices
+        )
 
     def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
         from decentjax.mixers._compressed import compressed_gossip
@@ -127,15 +138,10 @@ def move_with(
 ) -> tuple[PyTree, PyTree, PyTree, Any]:
     """`move` of `Together((params, other))`: both mixed trees, the way of `params`, the memory.
 
-    An accelerator holds all that it receives until the gradient comes. So where that is much, and
-    the result is the same, `other` is mixed first, in place, and its buffers serve again.
+    Where much would pile up, and the result is the same, `other` is mixed first, in place.
     """
-    if (
-        isinstance(mixer, Gossip)
-        and mixer.topology.period == 1 < mixer.topology.max_degree
-        and this.active is None
-        and has_phases(this.axis.devices)
-    ):
+    this = this._replace(ahead=True)
+    if isinstance(mixer, Gossip) and mixer._piles_up(this) and this.active is None:
         other, params = jax.lax.optimization_barrier((move(mixer, other, None, this)[0], params))
         mixed, shift, _ = move(mixer, params, None, this)
     else:

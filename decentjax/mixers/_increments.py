@@ -27,6 +27,7 @@ from decentjax.collectives import (
     by_row,
     from_chunks,
     gather_chunks,
+    has_phases,
     mean,
     mean_of_rows,
     model_is_sharded,
@@ -181,8 +182,10 @@ class CompressedMean:
         decode_rows = jax.vmap(codec.decode, axis_size=axis.size)
 
         def average(received: jax.Array, own: jax.Array, leaf: jax.Array) -> jax.Array:
-            chunk = mean_of_rows(_own_row(axis, own, received) if self.error_feedback else received)
-            if own.size == leaf.size:
+            if self.error_feedback:
+                received = _own_row(axis, jnp.broadcast_to(own, received.shape), received)
+            chunk = mean_of_rows(received)
+            if received.size == leaf.size:
                 return chunk
             # The padding may have decoded as something other than zero.
             return jnp.where(
@@ -191,14 +194,19 @@ class CompressedMean:
 
         row_keys = None if keys[0] is None else jax.random.split(keys[0], axis.size)
         sent = jax.vmap(codec.encode, axis_size=axis.size)(chunks, row_keys)
-        averaged = jax.tree.map(average, decode_rows(all_to_all(sent, axis)), chunks, tree)
+        owed = lost(chunks, decode_rows(sent))
+        own = jax.tree.map(lambda rows: lax.dynamic_index_in_dim(rows, axis.rank()), chunks)
+        if self.error_feedback and has_phases(axis.devices):
+            # Or an accelerator holds the gradients, and what it decodes of them, while it sends.
+            sent, owed, own = lax.optimization_barrier((sent, owed, own))
+        averaged = jax.tree.map(average, decode_rows(all_to_all(sent, axis)), own, tree)
         handed_out = codec.encode(averaged, keys[1])
         result = decode_rows(all_gather(handed_out, axis, invariant=axis.size == axis.world))
         residual = jax.tree.map(
             lambda first, second: lax.dynamic_update_index_in_dim(
                 first, axis.size * second, axis.rank(), 0
             ),
-            lost(chunks, decode_rows(sent)),
+            owed,
             lost(averaged, codec.decode(handed_out)),
         )
         return jax.tree.map(self._collect, result, tree), jax.tree.map(

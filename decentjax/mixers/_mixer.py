@@ -70,6 +70,8 @@ class Round(NamedTuple):
     start: PyTree = None
     #: Whether the mixed tree is wanted, and not the shift.
     whole: bool = False
+    #: Whether the tree is there before this step's gradient, and its mix has to wait for that.
+    ahead: bool = False
 
     @classmethod
     def of(cls, turn: Any, axis: Axis, extra: dict[str, Any]) -> "Round":

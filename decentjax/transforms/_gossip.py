@@ -79,7 +79,7 @@ def gossip_rule(mixer: Mixer, optimizer: Transformation, mode: str, first_count:
             local, inner = optimizer.update(grads, state.optimizer, params, **extra)
             updates, memory = step_then_mix(mixer, params, local, state.mixer, this)
         else:
-            mixed, shift, memory = move(mixer, params, state.mixer, this)
+            mixed, shift, memory = move(mixer, params, state.mixer, this._replace(ahead=True))
             local, inner = optimizer.update(grads, state.optimizer, mixed, **extra)
             updates = optax.tree.add(shift, widen(local))
         return updates, NeighborAverageState(optax.safe_increment(state.count), inner, memory)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import decentjax as dj
 from decentjax.cluster._options import compiler_options
-from decentjax.collectives import _phases
+from decentjax.collectives import _phases, _wire
 
 m, sgd, N = dj.mixers, optax.sgd(0.1, 0.5), 4
 one_peer = dj.topology.one_peer_exponential(N)
@@ -24,6 +24,9 @@ RULES = {
     "streaming": (dj.streaming_diloco(sgd, 4, outer=sgd, fragments=2, delay=1), 3),
     "tracking": (dj.gradient_tracking(one_peer, sgd), 2),
     "tracking on a ring": (dj.gradient_tracking(dj.topology.ring(N), sgd), 1),
+    "ring": (dj.neighbor_average(dj.topology.ring(N), sgd, mode="adapt_with_combine"), 1),
+    "top-k": (dj.allreduce(sgd, compressor=dj.compression.top_k(0.5)), 1),
+    "fragments that coincide": (dj.streaming_diloco(sgd, 2, outer=sgd, fragments=3), 4),
 }
 rng = np.random.default_rng(0)
 PARAMS = {"a": jnp.ones((4, 2)), "b": jnp.ones((4, 2))}
@@ -81,6 +84,9 @@ def assert_same(first, second):
         ("streaming", by_own_loop, 4),
         ("one peer", by_own_loop, 2),
         ("DiLoCo", by_sharded_trainer, 4),
+        ("ring", by_fit, 2),
+        ("ring", by_sharded_trainer, 4),
+        ("top-k", by_sharded_trainer, 4),
         ("tracking on a ring", by_fit, 2),
         ("tracking on a ring", by_sharded_trainer, 4),
     ],
@@ -89,6 +95,7 @@ def test_phases_change_no_result(name, train, devices, monkeypatch):
     (tx, _), workers = RULES[name], dj.Workers(N, jax.devices()[:devices])
     expected = train(tx, workers)
     monkeypatch.setattr(_phases, "on_cpus", lambda: False)
+    monkeypatch.setattr(_wire, "SMALL_LEAF_BYTES", 0)  # As in a large model, each goes alone.
     assert_same(train(tx, workers), expected)
 
 
@@ -102,9 +109,20 @@ def test_the_model_is_compiled_once_a_phase(name, monkeypatch):
         assert program.as_text().count("stablehlo.tanh") == copies
 
 
+@pytest.mark.parametrize("offset, sums", [(1, 2), (4, 3)])
+def test_a_fragments_phase_holds_no_other_unless_they_coincide(offset, sums, monkeypatch):
+    monkeypatch.setattr(_phases, "on_cpus", lambda: False)
+    mixers = {i: m.every(m.mean(), 4, offset=i * offset) for i in range(2)}
+    tx = dj.neighbor_average(m.partition(mixers, {"a": 0, "b": 1}), sgd)
+    trainer = dj.Trainer(losses, tx, workers=dj.Workers(N, jax.devices()[:N]))
+    program = jax.jit(trainer.step).lower(trainer.init(PARAMS), DATA[0])
+    assert program.as_text().count("stablehlo.all_reduce") == sums
+
+
+@pytest.mark.parametrize("name", ["tracking on a ring", "ring", "DiLoCo"])
 @pytest.mark.parametrize("devices", [2, 4])
-def test_tracking_in_turns_has_the_same_derivative(devices, monkeypatch):
-    tx, workers = RULES["tracking on a ring"][0], dj.Workers(N, jax.devices()[:devices])
+def test_an_accelerators_order_has_the_same_derivative(name, devices, monkeypatch):
+    tx, workers = RULES[name][0], dj.Workers(N, jax.devices()[:devices])
 
     def three_steps(x):
         state = tx.init(x)
