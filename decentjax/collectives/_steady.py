@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from decentjax._stacks import Stacks
+from decentjax._stacks import Rows
 from decentjax._trees import PyTree, cast_like, cut, displacement, on_cpus, widen
 from decentjax.collectives._axis import Axis, model_is_sharded
 from decentjax.collectives._control import cond
@@ -20,6 +20,8 @@ from decentjax.collectives._wire import is_narrow
 
 #: The mean of equal digits, which are below 2048, is off by less than this.
 _SAME_DIGIT = 1e-3
+#: Leaves whose sizes are multiples of this are compiled as one.
+_WIDTH = 64
 
 
 def weighted_mean(
@@ -65,29 +67,32 @@ def steady_mean(
     if axis.size < axis.world and weight is None:  # A group's mean is exact already.
         return mean(tree, axis_name=axis)
 
-    # In XLA's plan for GPUs, stacks cost a fifth of a model of scratch.
-    stacks = Stacks(tree, apart=model_is_sharded() or not on_cpus())
-    tree = stacks.join(tree)
+    # In XLA's plan for GPUs, joining costs a fifth of a model of scratch. Under a checked
+    # shard_map, JAX can't vmap a branch that closes over an array, such as the rows' owners.
+    apart = model_is_sharded() or not on_cpus() or axis.is_checked()
+    widths = [_WIDTH if x.size % _WIDTH == 0 else x.size for x in jax.tree.leaves(tree)]
+    rows = Rows(tree, apart, widths)
+    tree = rows.join(tree)
 
     def where_shared(values: PyTree, own: jax.Array, usual: jax.Array) -> PyTree:
-        flags = cut((abs(own - usual) < _SAME_DIGIT).all(1), list(map(len, stacks.groups)), 0)
-        flags = [flag if len(flag) > 1 else flag[0] for flag in flags]
-        return stacks.map(
-            lambda _, flag, x: jnp.where(flag, x, 0), flags, lax.stop_gradient(values)
-        )
+        flags = cut((abs(own - usual) < _SAME_DIGIT).all(1), list(map(len, rows.groups)), 0)
+        return [
+            jnp.where(flag[rows.owners(group), None] if len(group) > 1 else flag[0], x, 0)
+            for group, flag, x in zip(rows.groups, flags, lax.stop_gradient(values), strict=True)
+        ]
 
     if near is not None:
-        digits = _digits(stacks, near := stacks.join(near))
+        digits = _digits(rows, near := rows.join(near))
         with unmetered():
             near = where_shared(near, digits, _at_once(digits, axis))
         offset = weighted_mean(displacement(near, tree), weight, axis)
-        return stacks.split(cast_like(optax.tree.add(widen(near), offset), tree))
-    digits = _digits(stacks, tree)
+        return rows.split(cast_like(optax.tree.add(widen(near), offset), tree))
+    digits = _digits(rows, tree)
     with unmetered():
         result, usual = weighted_mean((tree, digits), weight, axis)
     record_allreduce((tree, weight), axis)
     error = where_shared(displacement(result, tree), digits, usual)
-    return stacks.split(cast_like(optax.tree.add(widen(result), error), tree))
+    return rows.split(cast_like(optax.tree.add(widen(result), error), tree))
 
 
 def _at_once(digits: jax.Array, axis: Axis) -> jax.Array:
@@ -101,15 +106,23 @@ def _at_once(digits: jax.Array, axis: Axis) -> jax.Array:
     return cond(digits[0, 0] >= 0, usual, lambda: digits, axis)
 
 
-def _digits(stacks: Stacks, values: list[jax.Array]) -> jax.Array:
+def _digits(rows: Rows, values: list[jax.Array]) -> jax.Array:
     """A row for each leaf: its hash, as three small numbers that add up exactly."""
-    hashes = jnp.hstack(stacks.map(lambda _, leaf: _hash(leaf), values))
+
+    def by_leaf(group: list[int], x: jax.Array) -> jax.Array:
+        words = _hashed(x)
+        if len(group) == 1:
+            return words.sum(dtype=jnp.uint32)
+        by_row = words.sum(range(1, words.ndim), dtype=jnp.uint32)
+        return jax.ops.segment_sum(by_row, rows.owners(group), len(group), True)
+
+    hashes = jnp.hstack(list(map(by_leaf, rows.groups, values)))
     shifts = 21 * lax.broadcasted_iota("uint32", (1, 3), 1) // 2
     return ((hashes[:, None] >> shifts) % 2048).astype(jnp.float32)
 
 
-def _hash(leaf: jax.Array) -> jax.Array:
-    """Of the entries and their places."""
+def _hashed(leaf: jax.Array) -> jax.Array:
+    """A hash of each entry and its place."""
     leaf = lax.stop_gradient(widen(leaf))
     parts = jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else leaf
     words = lax.bitcast_convert_type(parts, jnp.uint32)
@@ -120,4 +133,4 @@ def _hash(leaf: jax.Array) -> jax.Array:
         )
     for factor in (place * 2 + 1, jnp.uint32(0x85EBCA6B)):
         words = (words ^ (words >> 15)) * factor + place
-    return (words ^ (words >> 13)).sum(dtype=jnp.uint32)
+    return words ^ (words >> 13)

@@ -1,13 +1,16 @@
 """Cut an array into blocks that do not straddle the devices it may be split over."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from decentjax._trees import PyTree
+from decentjax.compression._compressor import Compressor, as_real, restore
 
 #: The last axis can be split over this many devices, even if blocks must then span rows.
 _LAST_AXIS_CUTS = 8
@@ -44,30 +47,25 @@ class Blocks:
     def _cell(self) -> list[int]:
         return [n // cuts for n, cuts in zip(self.shape, self.cuts, strict=True)]
 
-    def encode(self, encode: Callable[[jax.Array], PyTree], x: jax.Array) -> PyTree:
-        """`encode` of the blocks, shaped `(*cuts, count, size)`. It must keep the leading axes."""
+    @property
+    def split_shape(self) -> tuple[int, ...]:
+        return (*self.cuts, self.count, self.size)
 
-        def split(x: jax.Array) -> PyTree:
-            x = x.reshape([n for pair in zip(self.cuts, self._cell, strict=True) for n in pair])
-            x = x.transpose([*range(0, x.ndim, 2), *range(1, x.ndim, 2)])
-            x = pad_to(x.reshape(*self.cuts, math.prod(self._cell)), self.count * self.size)
-            return encode(x.reshape(*self.cuts, self.count, self.size))
+    def split(self, x: jax.Array) -> jax.Array:
+        """The blocks, padded with zeros."""
+        x = x.reshape([n for pair in zip(self.cuts, self._cell, strict=True) for n in pair])
+        x = x.transpose([*range(0, x.ndim, 2), *range(1, x.ndim, 2)])
+        x = pad_to(x.reshape(*self.cuts, math.prod(self._cell)), self.count * self.size)
+        return x.reshape(self.split_shape)
 
-        return self._keeping_explicit_axes(split, x)
+    def join(self, blocks: jax.Array) -> jax.Array:
+        x = blocks.reshape(*self.cuts, self.count * self.size)
+        x = x[..., : math.prod(self._cell)].reshape((*self.cuts, *self._cell))
+        rank = len(self.shape)
+        order = [n for axis in range(rank) for n in (axis, rank + axis)]
+        return x.transpose(order).reshape(self.shape)
 
-    def decode(self, decode: Callable[[PyTree], jax.Array], payload: PyTree) -> jax.Array:
-        """The array whose blocks are `decode(payload)`."""
-
-        def join(payload: PyTree) -> jax.Array:
-            x = decode(payload).reshape(*self.cuts, self.count * self.size)
-            x = x[..., : math.prod(self._cell)].reshape((*self.cuts, *self._cell))
-            rank = len(self.shape)
-            order = [n for axis in range(rank) for n in (axis, rank + axis)]
-            return x.transpose(order).reshape(self.shape)
-
-        return self._keeping_explicit_axes(join, payload)
-
-    def _keeping_explicit_axes(self, fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    def keeping_explicit_axes(self, fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
         """`fn(tree)`, with its leading axes sharded like those of `tree`."""
         sharding = jax.typeof(jax.tree.leaves(tree)[0]).sharding
         if not any(sharding.spec):
@@ -83,6 +81,32 @@ class Blocks:
         ]
         out = jax.NamedSharding(sharding.mesh, jax.P(*spec))
         return jax.sharding.auto_axes(fn, axes=sharding.mesh.explicit_axes, out_sharding=out)(tree)
+
+
+class ByBlocks(Compressor):
+    """Encodes each block on its own, and zeros exactly."""
+
+    by_blocks = True
+    block_size: int
+
+    @abc.abstractmethod
+    def encode_blocks(self, blocks: jax.Array) -> PyTree:
+        """Each run along the last axis is a block. The payload keeps the other axes."""
+
+    @abc.abstractmethod
+    def decode_blocks(self, payload: PyTree, size: int) -> jax.Array: ...
+
+    def encode(self, x: jax.Array) -> PyTree:
+        x = as_real(x)
+        blocks = Blocks.of(x.shape, self.block_size)
+        return blocks.keeping_explicit_axes(lambda x: self.encode_blocks(blocks.split(x)), x)
+
+    def decode(self, payload: PyTree, like: Any) -> jax.Array:
+        def join(payload: PyTree) -> jax.Array:
+            return blocks.join(self.decode_blocks(payload, blocks.size))
+
+        blocks = Blocks.of(like.shape, self.block_size)
+        return restore(blocks.keeping_explicit_axes(join, payload), like)
 
 
 def pad_to(x: jax.Array, length: int) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,71 +9,58 @@ from jax import lax
 
 from decentjax._checks import integer, real
 from decentjax._trees import PyTree
-from decentjax.compression._blocks import Blocks
-from decentjax.compression._compressor import Compressor, as_real, restore
+from decentjax.compression._blocks import ByBlocks
+from decentjax.compression._compressor import Compressor
 from decentjax.compression._levels import checked_bits, dequantize, magnitudes, quantize
 from decentjax.compression._sparse import kept_count
 
 
 @dataclasses.dataclass(frozen=True)
-class Blockwise(Compressor):
+class Blockwise(ByBlocks):
     bits: int
     block_size: int
-    by_blocks = True
 
     @property
     def fidelity(self) -> float:
         return {2: 0.4, 4: 0.9, 8: 1.0}[self.bits]
 
-    def encode(self, x: jax.Array) -> PyTree:
-        x = as_real(x)
-        return Blocks.of(x.shape, self.block_size).encode(lambda x: quantize(x, self.bits), x)
+    def encode_blocks(self, blocks: jax.Array) -> PyTree:
+        return quantize(blocks, self.bits)
 
-    def decode(self, payload: PyTree, like: Any) -> jax.Array:
-        blocks = Blocks.of(like.shape, self.block_size)
-        values = blocks.decode(lambda payload: dequantize(payload, self.bits, blocks.size), payload)
-        return restore(values, like)
+    def decode_blocks(self, payload: PyTree, size: int) -> jax.Array:
+        return dequantize(payload, self.bits, size)
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockTopK(Compressor):
+class BlockTopK(ByBlocks):
     fraction: float
     block_size: int
     bits: int | None
-    by_blocks = True
 
     @property
     def fidelity(self) -> float:
         return self.fraction * (Blockwise(self.bits, self.block_size).fidelity if self.bits else 1)
 
-    def encode(self, x: jax.Array) -> PyTree:
-        def select(blocks: jax.Array) -> PyTree:
-            size, axis = blocks.shape[-1], blocks.ndim - 1
-            dtype = jnp.uint8 if size <= 2**8 else jnp.uint16 if size <= 2**16 else jnp.uint32
-            # lax.top_k would gather a sharded array. Magnitudes are ordered as their bits are,
-            # and integers sort faster.
-            order = lax.bitcast_convert_type(magnitudes(blocks), f"int{8 * blocks.itemsize}")
-            every_place = lax.broadcasted_iota(dtype, blocks.shape, axis)
-            _, values, places = lax.sort((-order, blocks, every_place), axis, is_stable=True)
-            count = kept_count(self.fraction, size)
-            values, places = values[..., :count], places[..., :count]
-            return quantize(values, self.bits) if self.bits else values, places
+    def encode_blocks(self, blocks: jax.Array) -> PyTree:
+        size, axis = blocks.shape[-1], blocks.ndim - 1
+        dtype = jnp.uint8 if size <= 2**8 else jnp.uint16 if size <= 2**16 else jnp.uint32
+        # lax.top_k would gather a sharded array. Magnitudes are ordered as their bits are,
+        # and integers sort faster.
+        order = lax.bitcast_convert_type(magnitudes(blocks), f"int{8 * blocks.itemsize}")
+        every_place = lax.broadcasted_iota(dtype, blocks.shape, axis)
+        _, values, places = lax.sort((-order, blocks, every_place), axis, is_stable=True)
+        count = kept_count(self.fraction, size)
+        values, places = values[..., :count], places[..., :count]
+        return quantize(values, self.bits) if self.bits else values, places
 
-        x = as_real(x)
-        return Blocks.of(x.shape, self.block_size).encode(select, x)
-
-    def decode(self, payload: PyTree, like: Any) -> jax.Array:
-        def spread(payload: PyTree) -> jax.Array:
-            values, places = payload
-            if self.bits:
-                values = dequantize(values, self.bits, places.shape[-1])
-            return jnp.vectorize(fill, signature="(k),(k)->(n)")(values, places.astype(jnp.int32))
-
+    def decode_blocks(self, payload: PyTree, size: int) -> jax.Array:
         def fill(values: jax.Array, places: jax.Array) -> jax.Array:
-            return jnp.zeros_like(values, shape=blocks.size).at[places].set(values)
+            return jnp.zeros_like(values, shape=size).at[places].set(values)
 
-        blocks = Blocks.of(like.shape, self.block_size)
-        return restore(blocks.decode(spread, payload), like)
+        values, places = payload
+        if self.bits:
+            values = dequantize(values, self.bits, places.shape[-1])
+        return jnp.vectorize(fill, signature="(k),(k)->(n)")(values, places.astype(jnp.int32))
 
 
 def blockwise(bits: int, block_size: int = 64) -> Compressor:

@@ -6,48 +6,83 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from decentjax._stacks import Stacks
+from decentjax._stacks import Rows, Stacks
 from decentjax._trees import PyTree
+from decentjax.compression._blocks import Blocks, ByBlocks
 from decentjax.compression._compressor import Compressor, as_real, checked_key
 
 
 class Codec:
     """Encodes trees shaped like `like`, each leaf on its own.
 
-    Small leaves are stacked, unless a compressor has to keep them `sharded`.
+    Small leaves are joined, unless a compressor has to keep them `sharded`. Between `join` and
+    `split`, a caller may work on the joined arrays, entry by entry.
     Collectives send one message for each dtype, so payloads of mixed dtypes travel as bytes.
     """
 
     def __init__(self, compressor: Compressor, like: PyTree, sharded: bool = True) -> None:
-        self._compressor, self.stacks = compressor, Stacks(like, sharded and compressor.by_blocks)
-        self._leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(like)]
+        self._layout: _ByLeaf | _ByBlock
+        if isinstance(compressor, ByBlocks) and not sharded:
+            self._layout = _ByBlock(compressor, like)
+        else:
+            self._layout = _ByLeaf(compressor, like, sharded and compressor.by_blocks)
+        self.join, self.split = self._layout.join, self._layout.split
         self._payloads = jax.eval_shape(
-            lambda leaves: self._encode_leaves(leaves, jax.random.key(0)), self._leaves
+            lambda leaves: self._layout.encode(self.join(leaves), jax.random.key(0)), _types(like)
         )
         self._mixed = len({part.dtype for part in jax.tree.leaves(self._payloads)}) > 1
 
     def encode(self, tree: PyTree, key: jax.Array | None = None) -> PyTree:
         """The message. A compressor that `needs_key` wants a new one for each worker and round."""
-        payloads = self._encode_leaves(jax.tree.leaves(tree), key)
-        return jax.tree.map(_to_bytes, payloads) if self._mixed else payloads
+        return self.encode_joined(self.join(tree), key)
 
     def decode(self, message: PyTree) -> PyTree:
-        return self.stacks.split(self.decode_stacks(message))
+        return self.split(self.decode_joined(message))
 
-    def decode_stacks(self, message: PyTree) -> list[jax.Array]:
+    def encode_joined(self, joined: list[jax.Array], key: jax.Array | None = None) -> PyTree:
+        payloads = self._layout.encode(joined, key)
+        return jax.tree.map(_to_bytes, payloads) if self._mixed else payloads
+
+    def decode_joined(self, message: PyTree) -> list[jax.Array]:
         payloads = jax.tree.map(_from_bytes, message, self._payloads) if self._mixed else message
-        return self.stacks.map(self._decode_leaf, payloads)
+        return self._layout.decode(payloads)
 
-    def _encode_leaves(self, leaves: list[jax.Array], key: jax.Array | None) -> list[PyTree]:
-        keys = None
+    def without_padding(
+        self, joined: list[jax.Array], number: Any, count: int, whole: PyTree
+    ) -> list[jax.Array]:
+        """For leaves that are that one of `count` flat chunks of those of `whole`.
+
+        Their padding may have decoded as something other than zero, though not in blocks.
+        """
+
+        def zeroed(_: int, x: jax.Array, size: Any) -> jax.Array:
+            return jnp.where(number * x.size + jnp.arange(x.size).reshape(x.shape) < size, x, 0)
+
+        layout, sizes = self._layout, [leaf.size for leaf in jax.tree.leaves(whole)]
+        if isinstance(layout, _ByBlock):
+            return joined
+        padded = [any(sizes[i] % count for i in group) for group in layout.groups]
+        new = layout.map(zeroed, joined, layout.spread(sizes))
+        return [x if pads else old for x, old, pads in zip(new, joined, padded, strict=True)]
+
+
+class _ByLeaf(Stacks):
+    def __init__(self, compressor: Compressor, like: PyTree, apart: bool) -> None:
+        super().__init__(like, apart)
+        self._compressor, self._leaves = compressor, _types(like)
+
+    def encode(self, stacks: list[jax.Array], key: jax.Array | None) -> list[PyTree]:
+        keys, count = None, len(self._leaves)
         if self._compressor.needs_key:
-            keys = jax.random.split(checked_key(self._compressor, key), len(leaves))
+            keys = jax.random.split(checked_key(self._compressor, key), count)
 
         def encode(_: int, x: jax.Array, i: Any) -> PyTree:
             return self._compressor.encode(as_real(x), **{} if keys is None else {"key": keys[i]})
 
-        places = [jnp.array(group) if len(group) > 1 else group[0] for group in self.stacks.groups]
-        return self.stacks.map(encode, self.stacks.join(leaves), places)
+        return self.map(encode, stacks, self.spread(range(count)))
+
+    def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
+        return self.map(self._decode_leaf, payloads)
 
     def _decode_leaf(self, place: int, payload: PyTree) -> jax.Array:
         like = self._leaves[place]
@@ -58,6 +93,37 @@ class Codec:
                 f"{like.shape}, but returned {leaf.shape}."
             )
         return leaf
+
+
+class _ByBlock(Rows):
+    """Leaves of all shapes are compiled as one, if their blocks are of one size."""
+
+    def __init__(self, compressor: ByBlocks, like: PyTree) -> None:
+        self._compressor, self._leaves = compressor, _types(like)
+        self._blocks = [Blocks.of(x.shape, compressor.block_size) for x in self._leaves]
+        shapes = [blocks.split_shape for blocks in self._blocks]
+        super().__init__(like, False, [shape[-1] for shape in shapes], shapes)
+
+    def join(self, tree: PyTree) -> list[jax.Array]:
+        return super().join(list(map(Blocks.split, self._blocks, jax.tree.leaves(tree))))
+
+    def split(self, matrices: list[jax.Array]) -> PyTree:
+        leaves, structure = jax.tree.flatten(super().split(matrices))
+        return jax.tree.unflatten(structure, map(Blocks.join, self._blocks, leaves))
+
+    def encode(self, matrices: list[jax.Array], key: jax.Array | None) -> list[PyTree]:
+        return [self._compressor.encode_blocks(as_real(x)) for x in matrices]
+
+    def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
+        decode = self._compressor.decode_blocks
+        return [
+            decode(payload, self._blocks[i].size).astype(self._leaves[i].dtype)
+            for (i, *_), payload in zip(self.groups, payloads, strict=True)
+        ]
+
+
+def _types(tree: PyTree) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
 def _is_bitcast(dtype: Any) -> bool:

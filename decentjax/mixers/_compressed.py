@@ -132,9 +132,9 @@ class CompressedGossip(BuiltIn):
         codec, message, saves = self._encode(change, this)
         change = codec.decode(message)
         if saves or topology.local_size == 1:
-            decode = codec.decode_stacks
+            decode = codec.decode_joined
             heard = sum_over_links(message, topology, this.turn, this.axis, decode=decode)
-            heard = codec.stacks.split(heard)
+            heard = codec.split(heard)
         else:
             heard, _ = Gossip(topology)._apply(change, None, this._replace(whole=False))
         public, pull = optax.tree.add((copies.public, copies.pull), (change, heard))

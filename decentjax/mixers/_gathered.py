@@ -40,11 +40,12 @@ class GatheredMean:
         tree = weighted_share(jax.tree.map(as_real, tree), weight, axis)
         owed = optax.tree.add_scale(tree, self.decay, state.residual)
         codec = Codec(self.compressor, owed, model_is_sharded())
-        message = codec.encode(owed, round_key(self.compressor, state.draws, axis.rank()))
+        owed = codec.join(owed)
+        message = codec.encode_joined(owed, round_key(self.compressor, state.draws, axis.rank()))
         messages = all_gather(message, axis, invariant=axis.size == axis.world)
 
         def heard(message: PyTree) -> tuple[PyTree, PyTree]:
-            values = codec.decode_stacks(message)
+            values = codec.decode_joined(message)
             sent = jax.tree.map(lambda x: (x != 0).astype(x.dtype), values)
             return values, sent if self.over_senders else None
 
@@ -60,6 +61,6 @@ class GatheredMean:
         else:
             result = jax.tree.map(lambda x: x / axis.size, total)
         draws = None if state.draws is None else state.draws + 1
-        residual = lost(codec.stacks.join(owed), codec.decode_stacks(message))
-        result, residual = map(codec.stacks.split, (result, residual))
+        residual = lost(owed, codec.decode_joined(message))
+        result, residual = map(codec.split, (result, residual))
         return result, CompressionState(residual, None, draws)

@@ -5,6 +5,7 @@ message of the parameters themselves would zero the model.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -176,42 +177,37 @@ class CompressedMean:
         With error feedback a worker's own chunk, which goes nowhere, is not compressed the first
         time. Its place in the residual holds the second compression's error instead.
         """
-        chunks = jax.tree.map(lambda leaf: self._deal(leaf, axis.size), tree)
-        one_row = jax.tree.map(lambda rows: rows[0], chunks)
-        codec = Codec(self.compressor, one_row, model_is_sharded())
-        decode_rows = jax.vmap(codec.decode, axis_size=axis.size)
+        each_row = functools.partial(jax.vmap, axis_size=axis.size)
+        dealt = jax.tree.map(lambda leaf: self._deal(leaf, axis.size), tree)
+        codec = Codec(self.compressor, jax.tree.map(lambda x: x[0], dealt), model_is_sharded())
+        chunks, decode_rows = each_row(codec.join)(dealt), each_row(codec.decode_joined)
 
-        def average(received: jax.Array, own: jax.Array, leaf: jax.Array) -> jax.Array:
+        def average(received: jax.Array, own: jax.Array) -> jax.Array:
             if self.error_feedback:
                 received = _own_row(axis, jnp.broadcast_to(own, received.shape), received)
-            chunk = mean_of_rows(received)
-            if received.size == leaf.size:
-                return chunk
-            # The padding may have decoded as something other than zero.
-            return jnp.where(
-                axis.rank() * chunk.size + jnp.arange(chunk.size) < leaf.size, chunk, 0
-            )
+            return mean_of_rows(received)
+
+        def collect(rows: list[jax.Array]) -> PyTree:
+            return jax.tree.map(self._collect, each_row(codec.split)(rows), tree)
 
         row_keys = None if keys[0] is None else jax.random.split(keys[0], axis.size)
-        sent = jax.vmap(codec.encode, axis_size=axis.size)(chunks, row_keys)
+        sent = each_row(codec.encode_joined)(chunks, row_keys)
         owed = lost(chunks, decode_rows(sent))
-        own = jax.tree.map(lambda rows: lax.dynamic_index_in_dim(rows, axis.rank()), chunks)
+        own = [lax.dynamic_index_in_dim(rows, axis.rank()) for rows in chunks]
         if self.error_feedback and has_phases(axis.devices):
             # Or an accelerator holds the gradients, and what it decodes of them, while it sends.
             sent, owed, own = lax.optimization_barrier((sent, owed, own))
-        averaged = jax.tree.map(average, decode_rows(all_to_all(sent, axis)), own, tree)
-        handed_out = codec.encode(averaged, keys[1])
+        averaged = list(map(average, decode_rows(all_to_all(sent, axis)), own))
+        averaged = codec.without_padding(averaged, axis.rank(), axis.size, tree)
+        handed_out = codec.encode_joined(averaged, keys[1])
         result = decode_rows(all_gather(handed_out, axis, invariant=axis.size == axis.world))
-        residual = jax.tree.map(
-            lambda first, second: lax.dynamic_update_index_in_dim(
-                first, axis.size * second, axis.rank(), 0
-            ),
-            owed,
-            lost(averaged, codec.decode(handed_out)),
-        )
-        return jax.tree.map(self._collect, result, tree), jax.tree.map(
-            self._collect, residual, tree
-        )
+        residual = [
+            lax.dynamic_update_index_in_dim(first, axis.size * second, axis.rank(), 0)
+            for first, second in zip(
+                owed, lost(averaged, codec.decode_joined(handed_out)), strict=True
+            )
+        ]
+        return collect(result), collect(residual)
 
     def _shapes(self, leaves: list[jax.Array]) -> dict[int, tuple[int, int]]:
         """For each leaf that PowerSGD shrinks, the shape of its right factor."""

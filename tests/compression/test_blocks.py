@@ -113,3 +113,23 @@ def test_a_sharded_worker_selects_as_a_whole_one_does(compressor):
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("workers", "model")))
     assert (collectives(run, sharded) == []) == compressor.by_blocks
     assert_close(np.asarray(run(sharded))[1], through(compressor, x[1]))
+
+
+@pytest.mark.parametrize("compressor", [C.blockwise(2), C.block_top_k(0.1, 64, bits=4)])
+def test_joined_leaves_decode_as_each_alone(compressor):
+    shapes = [(64, 64), (128,), (), (0, 3), (7, 33), (3, 512), (300, 256), (7, 33)]
+    tree = [(i + 1) * normal(*shape) for i, shape in enumerate(shapes)]
+    tree[1][5] = np.nan
+    codec = Codec(compressor, tree, sharded=False)
+    message = jax.jit(codec.encode)(tree)
+    for joined, alone in zip(
+        jax.jit(codec.decode)(message), through(compressor, tree), strict=True
+    ):
+        np.testing.assert_allclose(joined, alone, rtol=1e-6)
+    assert nbytes(message) == nbytes(jax.eval_shape(Codec(compressor, tree).encode, tree))
+
+
+def test_leaves_of_all_shapes_are_sorted_as_one():
+    tree = [normal(64, 64), normal(128), normal(3, 512)]
+    program = jax.jit(Codec(C.block_top_k(0.1, 64), tree, sharded=False).encode).lower(tree)
+    assert program.as_text().count("stablehlo.sort") == 1
