@@ -24,14 +24,17 @@ import numpy as np
 from benchmarks import network, torchft_peer, transformer
 from benchmarks.speed import timing
 
-TARGET, CHECK_EVERY, MOST_STEPS, SEEDS = 1.6, 40, 4000, 1
+TARGET, CHECK_EVERY, MOST_STEPS = 1.6, 40, 4000
 #: For both sides. Otherwise glibc maps a scratch area of over 32 MB anew on every step.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 DILOCO = {"every": 20, "outer": (0.7, 0.6)}
 STREAMING = DILOCO | {"fragments": 2, "delay": 4}
-#: The rate of each, and its other settings: the fastest of those tried, to a loss of 1.7.
+#: The rate of each, and its other settings: the fastest of those tried.
 METHODS = {
-    "ours: DiLoCo, 4 bits, flat": (0.002, DILOCO | {"bits": 4, "flat": True}),
+    "ours: DiLoCo, 4 bits, flat": (
+        0.002,
+        {"every": 10, "outer": (0.4, 0.7), "bits": 4, "flat": True},
+    ),
     "peer: torchft, streaming": (0.002, STREAMING),
     "peer: post-local SGD": (0.002, {"every": 40}),
     "ours: DiLoCo": (0.002, DILOCO),
@@ -44,6 +47,8 @@ METHODS = {
     "peer: decent-dp": (0.002, {}),
     "no communication": (0.001, {}),
 }
+#: The fastest of each side are close, so they get this many seeds. The others get one.
+SEEDS, CLOSE = 3, list(METHODS)[:2]
 
 
 def our_rule(inner, every=None, outer=None, bits=None, rank=None, flat=False):
@@ -188,7 +193,7 @@ def race(folder, hosts, method, rate, settings, seed):
     return *(reached if loss <= TARGET else [np.inf] * 3), marks[0][0], np.nanmin(losses)
 
 
-def report(only="", rates=None, settings=None, link="100mbit", seeds=SEEDS):
+def report(only="", rates=None, settings=None, link="100mbit", seeds=None):
     if reason := network.unavailable():
         return print(f"\nTime to a held-out loss was not measured: {reason}.")
     results = {
@@ -199,7 +204,11 @@ def report(only="", rates=None, settings=None, link="100mbit", seeds=SEEDS):
     }
     with tempfile.TemporaryDirectory() as folder:
         transformer.prepare(folder, code_and_prose=True)
-        for seed, ((method, rate), runs) in itertools.product(range(seeds), results.items()):
+        for seed, ((method, rate), runs) in itertools.product(
+            range(seeds or SEEDS), results.items()
+        ):
+            if seed and not seeds and method not in CLOSE:
+                continue
             with network.network(2, link) as hosts:
                 chosen = METHODS[method][1] | (settings or {})
                 runs.append(race(folder, hosts, method, rate, chosen, seed))
@@ -222,7 +231,7 @@ if __name__ == "__main__":
     parser.add_argument("--rates", type=float, nargs="+")
     parser.add_argument("--settings", type=json.loads, help='such as {"compile": true}')
     parser.add_argument("--fast-links", action="store_true", help="don't limit the links")
-    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--seeds", type=int, help="for every row")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.work:
