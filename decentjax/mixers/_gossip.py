@@ -123,9 +123,8 @@ class Gossip(BuiltIn):
 
     def _piles_up(self, this: Round) -> bool:
         """An accelerator holds what each neighbour sends until the gradient comes."""
-        return self.topology.period == 1 < self.topology.max_degree and has_phases(
-            this.axis.devices
-        )
+        topology = self.topology
+        return topology.period == 1 < topology.max_degree and has_phases(this.axis.devices)
 
     def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
         from decentjax.mixers._compressed import compressed_gossip
