@@ -39,7 +39,7 @@ class Fork(Exception):
 
 
 class Turn(NamedTuple):
-    """The steps on which `count % period` is `place`."""
+    """The steps on which `(count + 1) % period` is `place`."""
 
     count: Any
     period: int
