@@ -138,7 +138,7 @@ def plan(tx, own_loop=False):
         # What `Trainer.step` calls. A jit around that would drop its compiler options.
         trainer, fixed = dj.Trainer(losses, tx, workers=workers), ("frozen", "structure")
         state = placed({part: tiny[part] for part in tiny if part not in fixed}) | rows
-        shard = placed(jax.eval_shape(trainer._deal_on_devices, batch))
+        shard = placed(jax.eval_shape(trainer._dealer._deal_on_devices, batch))
         step, arguments = (
             trainer._stepper,
             (state, shard, tiny["frozen"].tree, tiny["structure"], {}),

@@ -2,7 +2,8 @@
 
 from decentjax import compression, damping, mixers, ordering, topology, windows
 from decentjax._saved import load
-from decentjax.cluster import BackgroundAverage, SigtermNotice, Workers, initialize
+from decentjax.checkpoint import Checkpoints
+from decentjax.cluster import BackgroundAverage, SigtermNotice, initialize
 from decentjax.collectives import (
     broadcast,
     consensus_distance,
@@ -13,9 +14,9 @@ from decentjax.collectives import (
     overlapped,
     rank,
 )
+from decentjax.data import shard_by_dirichlet, shard_by_label
 from decentjax.islands import Island
 from decentjax.training import (
-    Checkpoints,
     FitResult,
     Loss,
     StopTraining,
@@ -23,8 +24,6 @@ from decentjax.training import (
     Trainer,
     accumulate_gradients,
     fit,
-    shard_by_dirichlet,
-    shard_by_label,
     sweep,
 )
 from decentjax.transforms import (
@@ -51,13 +50,15 @@ from decentjax.transforms import (
     qadam,
     quasi_global_momentum,
     rebase,
+    rule,
     share_state,
     sparse_loco,
     streaming_diloco,
     win_put,
 )
+from decentjax.workers import Workers
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackgroundAverage",
@@ -109,6 +110,7 @@ __all__ = [
     "quasi_global_momentum",
     "rank",
     "rebase",
+    "rule",
     "shard_by_dirichlet",
     "shard_by_label",
     "share_state",

@@ -1,12 +1,30 @@
-"""Argument checks that every package shares."""
+"""Argument checks, warnings and errors that every package shares."""
 
+import inspect
 import math
 import numbers
 import operator
+import os
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class CorruptError(ValueError):
+    """Stored data that is not what was saved. An older copy may still be whole."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside decentjax that led here."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def integer(
@@ -31,6 +49,15 @@ def integer(
     if maximum is not None and result > maximum:
         raise ValueError(f"{name} must be at most {maximum:,}, got {result:,}.")
     return result
+
+
+def traceable_integer(name: str, value: Any, minimum: int) -> Any:
+    """Like `integer`, but a traced scalar passes too, as an int32 whose range is not checked."""
+    if not isinstance(value, jax.core.Tracer):
+        return integer(name, value, minimum)
+    if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be one integer, got {jax.typeof(value)}.")
+    return value.astype(jnp.int32)
 
 
 def real(

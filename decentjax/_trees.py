@@ -17,6 +17,13 @@ class Shared(NamedTuple):
     tree: PyTree
 
 
+class Together(tuple[PyTree, ...]):
+    """Several trees like the parameters that travel as one, each labelled as the parameters are."""
+
+
+jax.tree_util.register_pytree_node(Together, lambda x: (x, None), lambda _, parts: Together(parts))
+
+
 def is_floating(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
@@ -144,6 +151,15 @@ def nodes(tree: PyTree) -> Iterator[Any]:
             yield from nodes(child)
 
 
+def declared(state: PyTree, attribute: str) -> list[Any]:
+    """What the parts of `state` say of themselves: the value of each one that has `attribute`."""
+    return [getattr(node, attribute) for node in nodes(state) if hasattr(type(node), attribute)]
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def survives_resizing(state: PyTree) -> PyTree:
     """For each leaf of `state`, whether another number of workers can go on from its average.
 
@@ -169,6 +185,11 @@ def survives_resizing(state: PyTree) -> PyTree:
 def displacement(start: PyTree, end: PyTree) -> PyTree:
     """The update that leads from `start` to `end`, in at least float32."""
     return jax.tree.map(jnp.subtract, widen(end), widen(start))
+
+
+def shifted(tree: PyTree, shift: PyTree) -> PyTree:
+    """`tree + shift`, added in at least float32, in the dtypes of `tree`."""
+    return cast_like(jax.tree.map(jnp.add, widen(tree), shift), tree)
 
 
 def new_count() -> jax.Array:

@@ -182,10 +182,10 @@ def sweep(
     ]
     xs, ys = (result.history[choice(*pair, result.history)] for pair in (("x", x), ("y", y)))
     curves, bands = [], []
-    for first in result._indices(dict.fromkeys(tune, 0)):
+    for first in result.indices(dict.fromkeys(tune, 0)):
         kept = {name: i for name, i in zip(result.grid, first, strict=True) if name not in tune}
-        index = result._best(y, maximize, kept) or first
-        words = [_label(*setting) for setting in result._point(index).items()]
+        index = result.best_index(y, maximize, kept) or first
+        words = [_label(*setting) for setting in result.point(index).items()]
         words += ["diverged"] * bool(result.diverged[index].any())
         curves.append((", ".join(words) or y, xs[index].mean(0), ys[index].mean(0)))
         bands.append((ys[index].min(0), ys[index].max(0)))

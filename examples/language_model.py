@@ -25,7 +25,8 @@ def algorithm(args, workers):
     optimizer, schedule = language.adamw(args.rate, args.steps)
     options = {} if args.every is None else {"every": args.every}
     # Some algorithms are optimizers themselves.
-    inner = schedule if args.algorithm in dj.transforms.TAKE_A_RATE else optimizer
+    takes_a_rate = args.algorithm in ("qadam", "decoupled_momentum", "accum_adam")
+    inner = schedule if takes_a_rate else optimizer
     return dj.by_name(args.algorithm, workers.size, inner, **options)
 
 

@@ -7,7 +7,7 @@ from tests.processes import QUICK_COMPILER
 
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK_COMPILER)
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", bool(QUICK_COMPILER))
 
 
 @pytest.fixture

@@ -28,6 +28,9 @@ TIMEOUT = 400
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | (
     {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
 )
+# `make test-all` sets this for the tests marked `optimized`, to run them under the users' compiler.
+if os.environ.get("TEST_OPTIMIZED"):
+    QUICK_COMPILER = {}
 
 
 class Job:

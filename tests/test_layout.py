@@ -1,6 +1,8 @@
 """The packages import in one direction, and importing them costs little."""
 
 import ast
+import collections
+import importlib
 import re
 import subprocess
 import sys
@@ -11,9 +13,10 @@ import decentjax
 SOURCE = Path(decentjax.__file__).parent
 #: A package imports only from those before it.
 LAYERS = [
-    *("_checks", "_trees", "_stacks", "topology", "compression", "collectives", "windows"),
-    *("mixers", "transforms", "damping", "ordering", "cluster", "checkpoint", "islands", "_saved"),
-    *("data", "training", "launch", "sklearn", "plot", "_language", "cli", "__main__"),
+    *("_checks", "_trees", "_packing", "_nnx", "_progress"),
+    *("topology", "compression", "collectives", "windows", "mixers", "transforms"),
+    *("damping", "ordering", "workers", "cluster", "data", "checkpoint", "islands", "_saved"),
+    *("training", "launch", "sklearn", "plot", "_language", "cli", "__main__"),
 ]
 LAX_COLLECTIVES = {"psum", "pmean", "pmax", "pmin", "ppermute", "all_to_all", "psum_scatter"}
 
@@ -51,21 +54,25 @@ def test_no_import_reaches_into_another_package():
     assert reaching == []
 
 
-def test_the_released_import_paths_offer_their_names():
-    released = {
-        "cluster": "BackgroundAverage Workers initialize",
-        "training": "Checkpoints FitResult accumulate_gradients fit shard_by_dirichlet "
-        "shard_by_label",
-        "collectives": "broadcast consensus_distance mean mix neighbor_gather rank",
-        "transforms": "accumulate algorithm_names allreduce by_name bytegrad choco "
-        "consensus_penalty decentralized drop_nonfinite exact_diffusion gradient_tracking "
-        "local_sgd low_precision_decentralized neighbor_average push_diging push_sum qadam "
-        "quasi_global_momentum win_put",
-    }
-    for package, names in released.items():
-        module = getattr(decentjax, package)
-        assert set(names.split()) <= set(module.__all__)
-        assert all(getattr(module, name) is getattr(decentjax, name) for name in names.split())
+def test_no_package_touches_the_private_attributes_of_another():
+    defined, used = collections.defaultdict(set), set()
+    for path, layer, node in nodes():
+        if isinstance(node, ast.Attribute) and re.match(r"_[a-z]", node.attr, re.IGNORECASE):
+            if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+                defined[layer].add(node.attr)
+            used.add((path.name, layer, node.attr))
+        elif isinstance(node, ast.FunctionDef | ast.Name):
+            defined[layer].add(node.name if isinstance(node, ast.FunctionDef) else node.id)
+    standard = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe"}
+    assert [use for use in used if use[2] not in defined[use[1]] | standard] == []
+
+
+def test_each_name_has_one_public_path():
+    modules = [decentjax, *(importlib.import_module(f"decentjax.{x}") for x in LAYERS[:-1])]
+    public = [
+        getattr(module, name) for module in modules for name in getattr(module, "__all__", ())
+    ]
+    assert len(set(map(id, public))) == len(public) > 100
 
 
 def test_only_the_collectives_package_calls_lax_collectives():
@@ -85,6 +92,8 @@ def test_no_private_module_of_a_dependency_is_imported():
 def test_importing_starts_no_backend_and_no_heavy_library():
     script = """
 import sys, jax, decentjax.cli
+import collections
+import importlib
 assert not {"flax", "orbax", "sklearn", "matplotlib", "obstore"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # An error once a backend has started.
 assert jax.device_count("cpu") == 3

@@ -29,7 +29,7 @@ MODULES = [
     if ">>>" in Path(module.module_finder.find_spec(module.name).origin).read_text()
 ]
 OUR_OWN = {"accumulate", "consensus_penalty", "drop_nonfinite", "metered", "rebase"}
-OUR_OWN |= {"algorithm_names", "by_name"}
+OUR_OWN |= {"algorithm_names", "by_name", "rule"}
 
 
 def public_things():
@@ -38,7 +38,7 @@ def public_things():
     rooms = [module.name for module in pkgutil.iter_modules(dj.__path__, "decentjax.")]
     rooms = [name for name in rooms if "._" not in name and name != "decentjax.cli"]
     for module in map(importlib.import_module, ["decentjax", *rooms]):
-        for name in module.__all__:
+        for name in getattr(module, "__all__", ()):
             if callable(thing := getattr(module, name)):
                 found.setdefault(thing, f"{module.__name__}.{name}")
     return {name: thing for thing, name in found.items()}

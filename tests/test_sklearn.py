@@ -24,7 +24,6 @@ from sklearn.utils.estimator_checks import (
 
 import decentjax as dj
 from decentjax.sklearn import DampedClassifier, DampedRegressor
-from decentjax.training._program import Program
 from tests.helpers import assert_close
 
 _rng = np.random.default_rng(0)
@@ -111,13 +110,15 @@ def test_partial_fit_carries_the_run_on_and_compiles_nothing_more(monkeypatch):
     whole = DampedClassifier(**GROWING).fit(X, LABELS)
     assert whole.history_["batch_size"].tolist() == [16, 16, 32, 32, 64]
     assert whole.history_["workers"].tolist() == [1, 1, 2, 2, 2]
-    monkeypatch.setattr(Program, "_step", None)
+    lowered, compile_ = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda x: lowered.append(x) or compile_(x))
     parts = clone(whole)
     for epoch in range(5):
         assert parts.partial_fit(X, LABELS).n_iter_ == epoch + 1
     assert_close(parts.history_, whole.history_, atol=0)
     assert_close(parts.predict_proba(X), whole.predict_proba(X), atol=0)
     assert_close(parts.fit(X, LABELS).history_, whole.history_, atol=0)
+    assert lowered == []
     other = clone(whole).set_params(random_state=1).fit(X, LABELS)
     assert other.history_["loss"][0] != whole.history_["loss"][0]
 
@@ -204,7 +205,7 @@ def test_a_module_trains_with_dropout_predicts_without_and_pickles(module):
 
 
 def test_a_module_that_cannot_predict_fails_before_training(monkeypatch):
-    monkeypatch.setattr(Program, "_step", None)
+    monkeypatch.setattr("decentjax.sklearn._estimators.fit", pytest.fail)
     always_training = nn.Sequential([nn.BatchNorm(use_running_average=False)])
     with pytest.raises(flax.errors.ModifyScopeVariableError):
         DampedClassifier(always_training).fit(X, LABELS)

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from decentjax._checks import CorruptError
 from decentjax.checkpoint._checksum import Piece
-from decentjax.checkpoint._manifest import CorruptError, Manifest, stored_shape
+from decentjax.checkpoint._manifest import Manifest, stored_shape
 from decentjax.checkpoint._store import Store, summary
 
 #: Arrays travel in groups of about this many bytes, which bounds the memory on the way.

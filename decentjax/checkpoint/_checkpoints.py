@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -12,36 +13,32 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from decentjax._checks import integer
-from decentjax._trees import PyTree, is_key, lists_to_arrays, survives_resizing
+from decentjax._checks import CorruptError, integer
+from decentjax._trees import PyTree, declared, is_key, lists_to_arrays
 from decentjax.checkpoint import _arrays as arrays
 from decentjax.checkpoint import _folder as folders
-from decentjax.checkpoint import _format_1 as format_1
 from decentjax.checkpoint import _manifest as manifests
-from decentjax.checkpoint._agree import on_all, on_first
 from decentjax.checkpoint._claim import Claim, hold
 from decentjax.checkpoint._folder import Entry
-from decentjax.checkpoint._manifest import CorruptError, Keys, Manifest
-from decentjax.checkpoint._read import place, read_checked, read_into
+from decentjax.checkpoint._manifest import Manifest
+from decentjax.checkpoint._read import comparable, matching_sources, place, read_checked, read_into
 from decentjax.checkpoint._save import Save
 from decentjax.checkpoint._settings import warn_of_saved_settings
 from decentjax.checkpoint._store import Store, open_store, writing
-from decentjax.cluster import Workers
+from decentjax.cluster import on_all, on_first
+from decentjax.workers import Workers, local_row
 
 #: The background saves that nobody has waited for yet, whichever `Checkpoints` began them.
 _under_way: dict[Store, Save] = {}
 
 
-class _Restored(NamedTuple):
+class Restored(NamedTuple):
+    """What `Checkpoints.restore` found."""
+
     step: int
     state: PyTree
     metadata: Any
     saved_workers: int
-
-
-class Restored(_Restored):
-    """What `Checkpoints.restore` found. It unpacks as `step, state, metadata, saved_workers`."""
-
     #: An entry for each process that saved it.
     process_metadata: list[Any]
 
@@ -78,7 +75,7 @@ class Checkpoints:
     ) -> None:
         if not isinstance(workers, Workers):
             raise TypeError(f"workers must be a dj.Workers, got {workers!r}.")
-        if jax.process_count() > 1 and not workers._spans_processes:
+        if jax.process_count() > 1 and not workers.placement.spans_processes:
             raise ValueError("Checkpoints needs workers that are spread over all processes.")
         self._store = open_store(directory)
         self.directory = self._store.location
@@ -172,7 +169,8 @@ class Checkpoints:
 
         Args:
           like: a state with the structure, shapes and dtypes that were saved, such as a new one,
-            or its `jax.ShapeDtypeStruct`s. The result is sharded as it is.
+            or its `jax.ShapeDtypeStruct`s. The result is sharded as it is. A `Trainer`'s state
+            also takes a checkpoint of `fit`.
           average: keys of a dict state. If another number of workers saved the checkpoint, every
             worker gets their `Workers.average` of these parts, and the rest comes from `like`.
 
@@ -189,13 +187,13 @@ class Checkpoints:
         if (save := _under_way.get(self._store)) and save.caller is threading.current_thread():
             self.wait()
         like = lists_to_arrays(like)
-        wanted = manifests.describe(like, self.workers.size)
+        manifests.describe(like, self.workers.size)  # Refuses a bad one, even in an empty folder.
         parts = _parts(average, like)
         with _no_current_mesh():
             restored = folders.read_newest(
                 self._store,
                 self._scan,
-                lambda entry: self._restore(entry, like, wanted, parts),
+                lambda entry: self._restore(entry, like, parts),
                 self._corrupt,
             )
         if restored is not None:
@@ -249,11 +247,12 @@ class Checkpoints:
         """Refuse a save that would push out another run's checkpoints, or be hidden by them."""
         for entry in entries:
             folder = self._store / entry.name
+            origin = f"The checkpoint {folder}"
             try:
                 saved = self._manifest(entry)
                 same = self._difference(saved, folder) is None
-                upgraded, _ = format_1.upgrade(saved, state)
-                manifests.require_alike(upgraded, new, folder, lambda _: same)  # noqa: B023
+                upgraded, _ = comparable(saved, state)
+                manifests.require_alike(upgraded, new, origin, lambda _: same)  # noqa: B023
                 if entry.step <= new["step"]:
                     return
                 anywhere = NamedSharding(self.workers.mesh, P())
@@ -270,30 +269,28 @@ class Checkpoints:
                 f"{entry.step}. Restore it and go on from there, or use another folder."
             )
 
-    def _restore(
-        self, entry: Entry, like: PyTree, wanted: Manifest, parts: set[str] | None
-    ) -> Restored:
+    def _restore(self, entry: Entry, like: PyTree, parts: set[str] | None) -> Restored:
         folder, saved = self._store / entry.name, self._manifest(entry)
-        resized, difference = saved["workers"] != self.workers.size, self._difference(saved, folder)
-        records = manifests.by_path(wanted["leaves"])
-        survives = dict(zip(records, jax.tree.leaves(survives_resizing(like)), strict=True))
-
-        def is_read(path: Keys) -> bool:
-            if "shared" in records.get(path, {}):
-                return True
-            if resized and not survives.get(path, True):
-                return False
-            return not difference or not (parts or set()).isdisjoint(path[:1])
-
-        upgraded, sources = format_1.upgrade(saved, like)
-        manifests.require_alike(upgraded, wanted, folder, is_read)
+        origin, difference = f"The checkpoint {folder}", self._difference(saved, folder)
+        carried = None if difference is None else parts or ()
+        sources = matching_sources(saved, like, self.workers.size, carried, origin)
         if difference and parts is None:
-            raise ValueError(f"The checkpoint {folder} {difference}. {self._HOW_TO_RESIZE}")
-        sources = {path: source for path, source in sources.items() if is_read(path)}
-        state = read_into(like, sources, folder, saved, self.workers)
-        restored = Restored(entry.step, state, saved["metadata"], saved["workers"])
-        restored.process_metadata = saved.get("process_metadata", [])
-        return restored
+            raise ValueError(f"{origin} {difference}. {self._HOW_TO_RESIZE}")
+        read = functools.partial(read_checked, folder, saved)
+        state = read_into(like, sources, read, saved, self.workers)
+        if manifests.is_of_fit(saved) and "epoch" not in like:
+            _require_closed_windows(state, origin)
+        positions = saved.get("process_metadata", [])
+        return Restored(entry.step, state, saved["metadata"], saved["workers"], positions)
+
+
+def _require_closed_windows(state: PyTree, origin: str) -> None:
+    """`fit` and `Trainer` weigh the micro-steps of `dj.accumulate` on different scales."""
+    if any(local_row(declared(state, "unfinished_steps"))):
+        raise ValueError(
+            f"{origin} was saved inside a window of dj.accumulate, which only fit can finish. Let "
+            "fit run on to the window's end."
+        )
 
 
 def _parts(average: str | Iterable[str] | None, like: PyTree) -> set[str] | None:

@@ -5,17 +5,18 @@ A claim that has gone still is taken over. Should its job wake up, it finds that
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import secrets
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable
 
 from decentjax.checkpoint._store import Store, writing
+from decentjax.cluster import Heartbeat, is_beating
 
 _BEAT, _SILENCE = 2.0, 15.0  # seconds
 _NAME = re.compile(r"\.claim-(\w+)-([0-9]{1,9})-\w+")
@@ -30,7 +31,7 @@ class Claim:
     def __init__(self, directory: Store) -> None:
         self.directory, self._pid = directory, os.getpid()
         self.name = f".claim-{_machine()}-{self._pid}-{secrets.token_hex(4)}"
-        self._holders, self._over = 0, threading.Event()
+        self._holders = 0
         self._outwait_others()
         with writing(directory):
             # Try now all that a save will do, some of which a mounted bucket may refuse.
@@ -41,8 +42,7 @@ class Claim:
         if self._others():  # Another job has started at the same moment.
             directory.delete(self.name)
             raise self._refusal()
-        self._heart = threading.Thread(target=self._beat, name="decentjax-claim", daemon=True)
-        self._heart.start()
+        self._heartbeat = Heartbeat(self._renew, _BEAT)
 
     def is_held(self) -> bool:
         return self._pid == os.getpid() and self.directory.read(self.name) is not None
@@ -52,15 +52,10 @@ class Claim:
 
     def _outwait_others(self) -> None:
         others = self._others()
-        watched = {name: self.directory.read(name) for name in others if not _has_ended(name)}
-        deadline = time.monotonic() + _SILENCE
-        while watched and time.monotonic() < deadline:
-            time.sleep(_BEAT / 8)
-            for name, first in list(watched.items()):
-                if (now := self.directory.read(name)) is None:
-                    del watched[name]
-                elif now != first:
-                    raise self._refusal()
+        for name in others:
+            read = functools.partial(self.directory.read, name)
+            if not _has_ended(name) and is_beating(read, _SILENCE, _BEAT / 8):
+                raise self._refusal()
         for name in others:
             self.directory.delete(name)
 
@@ -70,12 +65,12 @@ class Claim:
             "another folder."
         )
 
-    def _beat(self) -> None:
-        while not self._over.wait(_BEAT):
-            with contextlib.suppress(OSError):  # If the trouble lasts, the next save reports it.
-                if not self.is_held():
-                    return
-                self.directory.write(self.name, secrets.token_hex(4).encode())
+    def _renew(self) -> bool:
+        with contextlib.suppress(OSError):  # If the trouble lasts, the next save reports it.
+            if not self.is_held():
+                return False
+            self.directory.write(self.name, secrets.token_hex(4).encode())
+        return True
 
     def _let_go(self) -> None:
         with _lock:
@@ -84,9 +79,7 @@ class Claim:
                 return
             if _claims.get(self.directory) is self:
                 del _claims[self.directory]
-            self._over.set()
-            if self._heart is not threading.current_thread():
-                self._heart.join()
+            self._heartbeat.stop()
             with contextlib.suppress(OSError):
                 self.directory.delete(self.name)
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from decentjax.checkpoint._manifest import CorruptError
+from decentjax._checks import CorruptError
 from decentjax.checkpoint._store import Store
 
 UNFINISHED, CORRUPT = ".unfinished", ".corrupt"

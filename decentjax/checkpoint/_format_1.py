@@ -1,4 +1,4 @@
-"""What became of the states that version 0.2 stored, in checkpoints and in pickles.
+"""Convert checkpoints of format 1, and the states in pickles of that time.
 
 Format 1 named each state's class, so these names are data now, and must stay as they are.
 """
@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from decentjax._trees import PyTree, nodes
+from decentjax._trees import PyTree
 from decentjax.checkpoint._manifest import (
     Keys,
     Manifest,
     by_path,
-    describe,
-    require_alike,
     walk,
 )
+from decentjax.workers import local_row
 
 #: The states that have changed: their fields then, and the fields that stand in their place now.
 _GOSSIP = "count optimizer mixer"
@@ -52,12 +51,11 @@ _MOVED = {
     ("WinPutState", "mailboxes"): ("mixer", "mailboxes"),
     ("WinPutState", "history"): ("mixer", "history"),
 }
-#: What a pickle gets for those classes. They are attributes here so that they can be pickled again.
+#: What a pickle gets for those classes.
 OLD_STATES: dict[str, Any] = {
     name: collections.namedtuple(name, fields, module=__name__)
     for name, (fields, _) in _CHANGED.items()
 }
-globals().update(OLD_STATES)
 
 
 class Source(NamedTuple):
@@ -150,7 +148,7 @@ def _flat(workers: int, *factors: jax.Array) -> jax.Array:
     return jnp.concat([factor.reshape(workers, -1) for factor in factors], axis=1)
 
 
-def weigh_windows(state: PyTree, weight: float) -> PyTree:
+def _weigh_windows(state: PyTree, weight: float) -> PyTree:
     """Give each micro-step in a converted window of `accumulate` this weight, in place of 1."""
 
     def is_window(node: Any) -> bool:
@@ -165,21 +163,22 @@ def weigh_windows(state: PyTree, weight: float) -> PyTree:
     return jax.tree.map(weigh, state, is_leaf=is_window)
 
 
-def holds_old_states(state: PyTree) -> bool:
-    return any(type(node) in OLD_STATES.values() for node in nodes(state))
+def upgrade_fit(state: PyTree, metadata: Any, is_same_run: bool, run: Any) -> tuple[PyTree, Any]:
+    """The restored state and metadata of `fit`, for the `run` that goes on from them."""
+    epoch, records = local_row(state["epoch"]), metadata["history"]
+    # The history has an entry for each epoch, and the open entry's counts are all in the state.
+    counts = {"epochs": len(records), "examples": int(epoch["position"]) if is_same_run else 0}
+    # Where batches may differ in size, `fit` now weighs a micro-step by its examples.
+    size = int(epoch["batch_size"]) or (records[-1]["batch_size"] if records else 1)
+    if run["damper"] or run["sizes"] is None or sum(run["sizes"]) % size:
+        with jax.set_mesh(None):
+            state = state | {"optimizer": _weigh_windows(state["optimizer"], float(size))}
+    return state, metadata | {"progress": {"counts": counts, "sums": [[]]}}
 
 
-def from_old_states(old: PyTree, like: PyTree, workers: int) -> PyTree:
-    """The state that a pickle held, which has `OLD_STATES` in it, in the form of `like`."""
-    saved, everything = describe(old, workers), list(walk(old))
-    classes = [
-        {"path": path, "name": type(node).__name__}
-        for path, node, _ in everything
-        if getattr(node, "_fields", None)
-    ]
-    upgraded, sources = upgrade(saved | {"format": 1, "classes": classes}, like)
-    wanted, stored = describe(like, workers), {path: node for path, node, _ in everything}
-    require_alike(upgraded, wanted, "in the pickle", lambda _: True)
-    made = (sources[path] for path in by_path(wanted["leaves"]))
-    leaves = [source([stored[path] for path in source.paths], workers) for source in made]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+def described_as_then(state: PyTree) -> Manifest:
+    """What format 1 would add to the manifest of `state`, if that has any `OLD_STATES` in it."""
+    tuples = [(path, type(node)) for path, node, _ in walk(state) if getattr(node, "_fields", None)]
+    if not any(kind in OLD_STATES.values() for _, kind in tuples):
+        return {}
+    return {"format": 1, "classes": [{"path": path, "name": t.__name__} for path, t in tuples]}

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from decentjax._checks import CorruptError
 from decentjax._trees import PyTree, Shared, is_key
 from decentjax.checkpoint._store import Store
 
@@ -16,10 +17,6 @@ FORMAT = 2
 
 Manifest: TypeAlias = dict[str, Any]
 Keys: TypeAlias = tuple[str, ...]
-
-
-class CorruptError(ValueError):
-    """A checkpoint that does not hold what was saved."""
 
 
 def describe(state: PyTree, workers: int) -> Manifest:
@@ -83,6 +80,12 @@ def walk(node: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any, bool]]:
         yield from walk(child, path if is_box else (*path, name))
 
 
+def is_of_fit(saved: Manifest) -> bool:
+    metadata = saved["metadata"]
+    run = metadata.get("run") if isinstance(metadata, dict) and "history" in metadata else None
+    return isinstance(run, dict) and "sizes" in run
+
+
 def stored_shape(saved: Manifest, index: int) -> tuple[int, ...]:
     record = saved["leaves"][index]
     return tuple(record["shape"] if "shared" in record else [saved["workers"], *record["shape"]])
@@ -97,7 +100,7 @@ def show(path: Keys) -> str:
 
 
 def require_alike(
-    saved: Manifest, wanted: Manifest, folder: Store | str, same_type: Callable[[Keys], bool]
+    saved: Manifest, wanted: Manifest, origin: str, same_type: Callable[[Keys], bool]
 ) -> None:
     """Refuse another algorithm or model. Shapes and dtypes count where `same_type(path)`."""
 
@@ -111,8 +114,8 @@ def require_alike(
         if differences:
             more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
             raise ValueError(
-                f"The checkpoint {folder} is of another {kind}: {'; '.join(differences[:3])}{more}"
-                f". Use the {kind} that saved it, or another folder."
+                f"{origin} is of another {kind}: {'; '.join(differences[:3])}{more}. Use the "
+                f"{kind} that saved it, or start a new run, in a folder of its own."
             )
 
     def leaf_type(leaf: dict[str, Any]) -> str:

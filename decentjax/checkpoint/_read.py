@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,23 +12,25 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from decentjax._trees import PyTree, is_key
+from decentjax._checks import CorruptError
+from decentjax._trees import PyTree, is_key, survives_resizing
 from decentjax.checkpoint import _arrays as arrays
 from decentjax.checkpoint import _checksum as checksum
-from decentjax.checkpoint._agree import on_all
-from decentjax.checkpoint._format_1 import Source
+from decentjax.checkpoint._format_1 import Source, upgrade
 from decentjax.checkpoint._manifest import (
-    CorruptError,
     Keys,
     Manifest,
     by_path,
     describe,
+    is_of_fit,
     key_impl,
+    require_alike,
     show,
     stored_shape,
 )
 from decentjax.checkpoint._store import Store
-from decentjax.cluster import Workers, average_rows, each_array, repeat_rows
+from decentjax.cluster import on_all
+from decentjax.workers import Workers, average_rows, each_array, repeat_rows
 
 
 class _Wanted(NamedTuple):
@@ -39,12 +41,51 @@ class _Wanted(NamedTuple):
     is_averaged: bool
 
 
+def comparable(saved: Manifest, like: PyTree) -> tuple[Manifest, dict[Keys, Source]]:
+    """`saved` as today's format would describe it, and where each of its leaves comes from.
+
+    Of a checkpoint of `fit`, only the parts in `like` count, so that a `Trainer` can go on from it.
+    """
+    upgraded, sources = upgrade(saved, like)
+    if is_of_fit(saved) and isinstance(like, Mapping):
+        for field in ("states", "leaves"):
+            upgraded = upgraded | {field: [x for x in upgraded[field] if x["path"][0] in like]}
+    return upgraded, sources
+
+
+def matching_sources(
+    saved: Manifest, like: PyTree, workers: int, parts: Collection[str] | None, origin: str
+) -> dict[Keys, Source]:
+    """The leaves of `like` that carry over: those of `parts`, or all. Refuses another model."""
+    wanted, resized = describe(like, workers), saved["workers"] != workers
+    records = by_path(wanted["leaves"])
+    survives = dict(zip(records, jax.tree.leaves(survives_resizing(like)), strict=True))
+
+    def is_read(path: Keys) -> bool:
+        if "shared" in records.get(path, {}):
+            return True
+        if resized and not survives.get(path, True):
+            return False
+        return parts is None or any(name in parts for name in path[:1])
+
+    upgraded, sources = comparable(saved, like)
+    require_alike(upgraded, wanted, origin, is_read)
+    return {path: source for path, source in sources.items() if is_read(path)}
+
+
 def read_into(
-    like: PyTree, sources: dict[Keys, Source], folder: Store, saved: Manifest, workers: Workers
+    like: PyTree,
+    sources: dict[Keys, Source],
+    read: Callable[[dict[int, Sharding]], Iterable[dict[int, jax.Array]]],
+    saved: Manifest,
+    workers: Workers,
 ) -> PyTree:
-    """`like`, with the leaves that have `sources`; averaged, if other workers saved them."""
+    """`like`, with the leaves that have `sources`; averaged, if other workers saved them.
+
+    `read` gets a sharding for each saved leaf that is needed, and gives those leaves in groups.
+    """
     leaves, structure = jax.tree.flatten(like)
-    rows, resized = workers.shard(np.zeros(workers.size)).sharding, saved["workers"] != workers.size
+    rows, resized = workers.placement.rows, saved["workers"] != workers.size
     number = {path: index for index, path in enumerate(by_path(saved["leaves"]))}
     waiting: dict[int, _Wanted] = {}
     shardings: dict[int, Sharding] = {}
@@ -62,7 +103,7 @@ def read_into(
             leaves[i] = place(np.zeros(leaf.shape, leaf.dtype), shared, workers)
         else:
             raise ValueError(
-                f"Leaf {show(path)} doesn't carry over from {folder}, so it comes from like. Give "
+                f"Leaf {show(path)} doesn't carry over, so it comes from like. Give "
                 "its value there, and not a ShapeDtypeStruct."
             )
 
@@ -72,7 +113,7 @@ def read_into(
         return made | {i: repeat_rows(average_rows(made[i]), workers.size) for i in averaged}
 
     found: dict[int, jax.Array] = {}
-    for group in itertools.chain(read_checked(folder, saved, shardings), [{}]):
+    for group in itertools.chain(read(shardings), [{}]):
         found |= group
         ready = {i: waiting.pop(i) for i in list(waiting) if found.keys() >= set(waiting[i].needs)}
         parts = {i: [found[index] for index in leaf.needs] for i, leaf in ready.items()}

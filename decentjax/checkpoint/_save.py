@@ -13,9 +13,9 @@ from decentjax.checkpoint import _arrays as arrays
 from decentjax.checkpoint import _checksum as checksum
 from decentjax.checkpoint import _folder as folders
 from decentjax.checkpoint import _manifest as manifests
-from decentjax.checkpoint._agree import on_all, on_first
 from decentjax.checkpoint._claim import Claim
 from decentjax.checkpoint._store import Store, writing
+from decentjax.cluster import on_all, on_first
 
 #: How long a process that is leaving waits for the others' pieces, in seconds.
 _PATIENCE = 300.0

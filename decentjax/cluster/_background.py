@@ -192,7 +192,7 @@ class BackgroundAverage:
         else:
             self._leave()
 
-    def _start(self, params: PyTree, wish: Wish) -> None:
+    def _start(self, params: PyTree, intent: Wish) -> None:
         leaves, layout = _floating_leaves(params)
         snapshot = _copy(leaves)  # The caller's next step may donate the originals.
         if BackgroundAverage._active is None:
@@ -203,9 +203,9 @@ class BackgroundAverage:
                 "Another BackgroundAverage is running. Abort it first, or give one of them both "
                 "models, as a tuple."
             )
-        self._job = _Job(lambda: self._round(snapshot, layout, wish))
+        self._job = _Job(lambda: self._round(snapshot, layout, intent))
 
-    def _round(self, snapshot: list[jax.Array], layout: str, wish: Wish) -> _Outcome | None:
+    def _round(self, snapshot: list[jax.Array], layout: str, intent: Wish) -> _Outcome | None:
         """Runs in the thread. None means that all processes want to stop."""
         assert self._link is not None
         try:
@@ -213,9 +213,9 @@ class BackgroundAverage:
         except Exception:
             self._link.meet(Wish.LEAVE)
             raise
-        if set(self._link.meet(wish, f"{self._settings} {layout}")) == {Wish.STOP}:
+        if set(self._link.meet(intent, f"{self._settings} {layout}")) == {Wish.STOP}:
             return None
-        exact = wish == Wish.FINISH or self.rounds < self._warmup
+        exact = intent == Wish.FINISH or self.rounds < self._warmup
         step = (self.rounds - self._warmup) % self._period
         values = self._link.mean(stacked) if exact else self._link.correction(stacked, step)
         values = jax.device_put(values, [leaf.sharding for leaf in snapshot])

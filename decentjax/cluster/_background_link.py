@@ -14,9 +14,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from decentjax._trees import widen
-from decentjax.cluster._workers import Workers
+from decentjax.cluster._agree import on_all
 from decentjax.collectives import WORKERS, mean, mix
 from decentjax.topology import Topology
+from decentjax.workers import Workers
 
 # A dead process is found by its heartbeat, not by this: a live one may take as long as it likes.
 _PATIENCE_MS = 7 * 24 * 3600 * 1000
@@ -49,29 +50,32 @@ class Link:
 
         self._correction, self._mean = workers.map(correction), workers.map(mean)
 
-    def meet(self, wish: Wish, signature: str = "") -> list[Wish]:
-        """Wait for all processes, and learn their wishes. Raises if they can't go on together."""
+    def meet(self, intent: Wish, signature: str = "") -> list[Wish]:
+        """Wait for all processes, and learn their intents. Raises if they can't go on together."""
         # A collective that waits would hold up the training steps queued behind it on the device.
         # On a GPU it can still wait for the steps that a peer has queued before its own part.
         self._barrier(key="decentjax.background", timeout_ms=_PATIENCE_MS)
-        own = np.array([[wish, zlib.crc32(signature.encode())]], np.uint32)
-        table = self._workers.gather(self._workers.shard_local(own))
-        wishes = [Wish(value) for value in table[:, 0]]
-        if wish == Wish.LEAVE:
-            return wishes
-        if Wish.LEAVE in wishes:
+        answers = on_all(lambda: (intent, zlib.crc32(signature.encode())), self._gather)
+        intents = [Wish(value) for value, _ in answers]
+        if intent == Wish.LEAVE:
+            return intents
+        if Wish.LEAVE in intents:
             raise RuntimeError(
-                f"Process {wishes.index(Wish.LEAVE)} left background averaging: it failed, or "
+                f"Process {intents.index(Wish.LEAVE)} left background averaging: it failed, or "
                 "ended without calling finish(params) or abort(params)."
             )
-        if len(set(table[:, 1])) > 1:
+        if len({checksum for _, checksum in answers}) > 1:
             raise ValueError(
                 "The processes differ in their parameters' names, shapes or dtypes, or in "
                 "warmup_steps or topology. Background averaging needs the same on all."
             )
-        if Wish.FINISH in wishes and len(set(wishes)) > 1:
+        if Wish.FINISH in intents and len(set(intents)) > 1:
             raise RuntimeError("Some processes called finish and others went on. All must call it.")
-        return wishes
+        return intents
+
+    def _gather(self, row: np.ndarray) -> np.ndarray:
+        """Over one device a process only, since the others are training meanwhile."""
+        return self._workers.gather(self._workers.shard_local(row[None]))
 
     def stack(self, leaves: list[Any]) -> list[jax.Array]:
         """Make this process's `leaves` its row of arrays over all processes. Sends nothing."""

@@ -4,9 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from decentjax.cluster._agree import on_all
 
 
 class SigtermNotice:
@@ -48,7 +46,4 @@ class SigtermNotice:
 
         With several processes this waits for all of them, so ask every so many steps.
         """
-        if jax.process_count() == 1:
-            return self.received
-        with jax.set_mesh(None):
-            return bool(multihost_utils.process_allgather(np.int32(self.received)).any())
+        return any(on_all(lambda: self.received))

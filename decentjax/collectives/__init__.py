@@ -1,5 +1,6 @@
 """Move arrays between workers. The only caller of `lax` collectives."""
 
+from decentjax.collectives._accelerators import computed_before_sending, gossip_beside_backward
 from decentjax.collectives._axis import (
     SPLIT_WORKERS,
     WORKERS,
@@ -7,6 +8,7 @@ from decentjax.collectives._axis import (
     AxisName,
     default_axis,
     find_axis,
+    largest_under_vmap,
     model_is_sharded,
     rank,
     resolve,
@@ -36,16 +38,16 @@ from decentjax.collectives._mix import (
     require_topology,
     sum_over_links,
 )
-from decentjax.collectives._order import branch_in_order, precede_branches
+from decentjax.collectives._order import precede_branches
 from decentjax.collectives._permute import expect_several_hosts
 from decentjax.collectives._phases import (
     Fork,
     Phase,
     Turn,
     equations,
-    has_phases,
     over_phases,
     overlapped,
+    overlaps_collectives,
     scheduled,
 )
 from decentjax.collectives._reduce import broadcast, consensus_distance, maximum, mean, total
@@ -59,15 +61,3 @@ from decentjax.collectives._scatter import (
     to_chunks,
 )
 from decentjax.collectives._steady import steady_mean, weighted_mean, weighted_share
-from decentjax.collectives._wire import in_turn
-
-__all__ = [
-    "broadcast",
-    "consensus_distance",
-    "mean",
-    "mix",
-    "neighbor_gather",
-    "neighbors",
-    "overlapped",
-    "rank",
-]

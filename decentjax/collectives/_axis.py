@@ -114,6 +114,15 @@ def vary_like(tree: PyTree, reference: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, like: vary_over(leaf, varying_axes(like)), tree, reference)
 
 
+@jax.custom_batching.custom_vmap
+def largest_under_vmap(value: jax.Array) -> jax.Array:
+    """The largest of a scalar along all `vmap` axes, so that a branch on it stays a branch."""
+    return value
+
+
+largest_under_vmap.def_vmap(lambda size, is_batched, x: (largest_under_vmap(x.max()), False))
+
+
 def model_is_sharded() -> bool:
     """Whether the compiler may have split a worker's arrays over several devices."""
     mesh = jax.sharding.get_abstract_mesh()

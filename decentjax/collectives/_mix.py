@@ -1,7 +1,6 @@
 """Collectives along the edges of a topology."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from decentjax._checks import integer
+from decentjax._checks import traceable_integer
 from decentjax._trees import PyTree, cast_like, require_floating, widen
 from decentjax.collectives._axis import WORKERS, Axis, AxisName, model_is_sharded, resolve
 from decentjax.collectives._exchange import Inbox, Term, constant, difference, exchange
@@ -41,22 +40,16 @@ def axis_for(topology: Topology, axis_name: AxisName) -> Axis:
     return axis
 
 
-def checked_step(step: Any, topology: Topology, stacklevel: int = 3) -> Any:
-    """A step that is left out is 0, which a time-varying topology doesn't take in silence."""
+def checked_step(step: Any, topology: Topology) -> Any:
+    """Only a static topology can do without a step."""
     if step is None:
         if topology.period > 1:
-            warnings.warn(
-                f"{topology.name} changes from step to step, but no step was given, so its round "
-                "0 is used every time and the workers may never agree. Pass step=, or use "
-                "dj.mixers.gossip(topology), which counts its rounds.",
-                stacklevel=stacklevel,
+            raise ValueError(
+                f"{topology.name} changes from step to step, but no step was given. Pass step=, or "
+                "use dj.mixers.gossip(topology), which counts its rounds."
             )
         return 0
-    if not isinstance(step, jax.core.Tracer):
-        return integer("step", step, 0)
-    if step.shape or not jnp.issubdtype(step.dtype, jnp.integer):
-        raise TypeError(f"step must be an integer scalar, got {step.dtype}{list(step.shape)}.")
-    return step
+    return traceable_integer("step", step, 0)
 
 
 def checked_row(name: str, weights: Any, topology: Topology) -> jax.Array:
@@ -83,7 +76,7 @@ def mix(
       tree: this worker's pytree of floating arrays. Sums are taken in at least float32.
       topology: gives `W`.
       step: picks the round of a time-varying topology. May be traced; all workers must agree.
-        Left out, it is 0, with a warning if the topology varies.
+        A static topology needs none.
       weights: replaces this worker's row of `W`, and may be traced. It has
         `1 + topology.max_degree` entries: the worker's own weight, then one for each of
         `topology.in_neighbors(rank, step)`. Entries past those are ignored.

@@ -26,8 +26,8 @@ _MOST_PHASES = 9
 _EFFECTS = ("io_callback", "debug_callback", "debug_print", "swap", "addupdate")
 
 
-def has_phases(devices: int) -> bool:
-    """One device sends nothing, and the CPU back end overlaps nothing."""
+def overlaps_collectives(devices: int) -> bool:
+    """Whether XLA runs collectives beside other work. One device has none, and CPUs don't."""
     return devices > 1 and not on_cpus()
 
 
@@ -170,7 +170,7 @@ def overlapped(step: Callable[..., Any], *, axis_name: AxisName = WORKERS) -> Ca
     @functools.wraps(step)
     def run(*args: Any, **kwargs: Any) -> Any:
         axis, whole = resolve(axis_name), functools.partial(step, *args, **kwargs)
-        if not has_phases(axis.devices):
+        if not overlaps_collectives(axis.devices):
             return whole()
         choose = functools.partial(switch, axis=axis)
         return over_phases(lambda phase: phase.taken()(whole)(), choose)

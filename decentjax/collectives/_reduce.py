@@ -13,7 +13,7 @@ from decentjax._trees import PyTree, cast_like, is_floating, is_key, nbytes, wid
 from decentjax.collectives._axis import WORKERS, Axis, AxisName, model_is_sharded, resolve
 from decentjax.collectives._meter import record, unmetered
 from decentjax.collectives._scatter import all_gather, gather_chunks, scatter_mean
-from decentjax.collectives._wire import is_narrow, pack, send_tree
+from decentjax.collectives._wire import buckets_of, is_narrow, send_tree
 
 
 def record_allreduce(tree: PyTree, axis: Axis) -> None:
@@ -83,8 +83,9 @@ def mean(tree: PyTree, *, axis_name: AxisName = WORKERS) -> PyTree:
     with unmetered():
         if axis.devices == 1:
             return summed(tree)
-        buckets, unpack = pack(tree)
-        return unpack([(scattered if is_narrow(x) else summed)(x) for x in buckets])
+        buckets = buckets_of(tree)
+        means = [(scattered if is_narrow(x) else summed)(x) for x in buckets.join(tree)]
+        return buckets.split(means)
 
 
 def broadcast(tree: PyTree, root: Any = 0, *, axis_name: AxisName = WORKERS) -> PyTree:

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from decentjax._stacks import Rows
+from decentjax._packing import Packing
 from decentjax._trees import PyTree, cast_like, cut, displacement, on_cpus, widen
+from decentjax.collectives._accelerators import without_overlap
 from decentjax.collectives._axis import Axis, model_is_sharded
-from decentjax.collectives._control import cond
 from decentjax.collectives._exchange import weighted
 from decentjax.collectives._meter import unmetered
-from decentjax.collectives._phases import has_phases
 from decentjax.collectives._reduce import mean, record_allreduce
 from decentjax.collectives._wire import is_narrow
 
@@ -70,8 +69,10 @@ def steady_mean(
     # In XLA's plan for GPUs, joining costs a fifth of a model of scratch. Under a checked
     # shard_map, JAX can't vmap a branch that closes over an array, such as the rows' owners.
     apart = model_is_sharded() or not on_cpus() or axis.is_checked()
-    widths = [_WIDTH if x.size % _WIDTH == 0 else x.size for x in jax.tree.leaves(tree)]
-    rows = Rows(tree, apart, widths)
+    leaves = jax.tree.leaves(tree)
+    widths = [_WIDTH if x.size % _WIDTH == 0 else x.size for x in leaves]
+    views = [(x.size // width, width) for x, width in zip(leaves, widths, strict=True)]
+    rows = Packing(tree, views, apart)
     tree = rows.join(tree)
 
     def where_shared(values: PyTree, own: jax.Array, usual: jax.Array) -> PyTree:
@@ -84,7 +85,8 @@ def steady_mean(
     if near is not None:
         digits = _digits(rows, near := rows.join(near))
         with unmetered():
-            near = where_shared(near, digits, _at_once(digits, axis))
+            usual = without_overlap(functools.partial(mean, axis_name=axis), digits, axis)
+        near = where_shared(near, digits, usual)
         offset = weighted_mean(displacement(near, tree), weight, axis)
         return rows.split(cast_like(optax.tree.add(widen(near), offset), tree))
     digits = _digits(rows, tree)
@@ -95,18 +97,7 @@ def steady_mean(
     return rows.split(cast_like(optax.tree.add(widen(result), error), tree))
 
 
-def _at_once(digits: jax.Array, axis: Axis) -> jax.Array:
-    """Their mean. XLA would overlap the step's work with this, and not with what waits for it.
-
-    It overlaps nothing with a collective in a branch, so this takes one that is always taken.
-    """
-    usual = functools.partial(mean, digits, axis_name=axis)
-    if not has_phases(axis.devices):
-        return usual()
-    return cond(digits[0, 0] >= 0, usual, lambda: digits, axis)
-
-
-def _digits(rows: Rows, values: list[jax.Array]) -> jax.Array:
+def _digits(rows: Packing, values: list[jax.Array]) -> jax.Array:
     """A row for each leaf: its hash, as three small numbers that add up exactly."""
 
     def by_leaf(group: list[int], x: jax.Array) -> jax.Array:

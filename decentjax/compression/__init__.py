@@ -2,9 +2,14 @@
 
 from decentjax.compression._blockwise import block_top_k, blockwise
 from decentjax.compression._codec import Codec
-from decentjax.compression._compressor import Compressor, as_real, checked_compressor
+from decentjax.compression._compressor import (
+    Compressor,
+    as_real,
+    checked_compressor,
+    require_contraction,
+    round_key,
+)
 from decentjax.compression._low_rank import (
-    PowerSGD,
     as_matrix,
     orthonormal,
     power_sgd,

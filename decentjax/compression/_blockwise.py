@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import lax
 from decentjax._checks import integer, real
 from decentjax._trees import PyTree
 from decentjax.compression._blocks import ByBlocks
-from decentjax.compression._compressor import Compressor
+from decentjax.compression._compressor import Compressor, rebuilt_by
 from decentjax.compression._levels import checked_bits, dequantize, magnitudes, quantize
 from decentjax.compression._sparse import kept_count
 
@@ -29,6 +30,9 @@ class Blockwise(ByBlocks):
 
     def decode_blocks(self, payload: PyTree, size: int) -> jax.Array:
         return dequantize(payload, self.bits, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(blockwise, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +65,9 @@ class BlockTopK(ByBlocks):
         if self.bits:
             values = dequantize(values, self.bits, places.shape[-1])
         return jnp.vectorize(fill, signature="(k),(k)->(n)")(values, places.astype(jnp.int32))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(block_top_k, self)
 
 
 def blockwise(bits: int, block_size: int = 64) -> Compressor:

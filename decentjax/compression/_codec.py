@@ -1,12 +1,14 @@
 """Apply a compressor to a whole pytree, as one message."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from decentjax._stacks import Rows, Stacks
+from decentjax._packing import Packing
 from decentjax._trees import PyTree
 from decentjax.compression._blocks import Blocks, ByBlocks
 from decentjax.compression._compressor import Compressor, as_real, checked_key
@@ -50,9 +52,9 @@ class Codec:
     def without_padding(
         self, joined: list[jax.Array], number: Any, count: int, whole: PyTree
     ) -> list[jax.Array]:
-        """For leaves that are that one of `count` flat chunks of those of `whole`.
+        """Zero the padding in `joined`, which is chunk `number` of `count` of the tree `whole`.
 
-        Their padding may have decoded as something other than zero, though not in blocks.
+        A compressor may decode padding as something other than zero. Those by blocks don't.
         """
 
         def zeroed(_: int, x: jax.Array, size: Any) -> jax.Array:
@@ -66,10 +68,12 @@ class Codec:
         return [x if pads else old for x, old, pads in zip(new, joined, padded, strict=True)]
 
 
-class _ByLeaf(Stacks):
+class _ByLeaf(Packing):
+    """Leaves of equal shape are stacked, and compiled as one."""
+
     def __init__(self, compressor: Compressor, like: PyTree, apart: bool) -> None:
-        super().__init__(like, apart)
         self._compressor, self._leaves = compressor, _types(like)
+        super().__init__(like, [(1, *leaf.shape) for leaf in self._leaves], apart)
 
     def encode(self, stacks: list[jax.Array], key: jax.Array | None) -> list[PyTree]:
         keys, count = None, len(self._leaves)
@@ -95,19 +99,20 @@ class _ByLeaf(Stacks):
         return leaf
 
 
-class _ByBlock(Rows):
+class _ByBlock(Packing):
     """Leaves of all shapes are compiled as one, if their blocks are of one size."""
 
     def __init__(self, compressor: ByBlocks, like: PyTree) -> None:
         self._compressor, self._leaves = compressor, _types(like)
         self._blocks = [Blocks.of(x.shape, compressor.block_size) for x in self._leaves]
         shapes = [blocks.split_shape for blocks in self._blocks]
-        super().__init__(like, False, [shape[-1] for shape in shapes], shapes)
+        super().__init__(like, [(math.prod(s[:-1]), s[-1]) for s in shapes], False)
+        self._shapes = shapes  # The leaves are padded to whole blocks before they are packed.
 
     def join(self, tree: PyTree) -> list[jax.Array]:
         return super().join(list(map(Blocks.split, self._blocks, jax.tree.leaves(tree))))
 
-    def split(self, matrices: list[jax.Array]) -> PyTree:
+    def split(self, matrices: Sequence[jax.Array]) -> PyTree:
         leaves, structure = jax.tree.flatten(super().split(matrices))
         return jax.tree.unflatten(structure, map(Blocks.join, self._blocks, leaves))
 

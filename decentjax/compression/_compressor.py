@@ -1,6 +1,9 @@
 """The interface of a compressor."""
 
 import abc
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,6 +35,8 @@ class Compressor(abc.ABC):
     needs_key = False
     # Whether a whole leaf is encoded without being flattened, and so stays sharded.
     by_blocks = False
+    # Whether the payload is a pair of low-rank factors, which workers can average as they are.
+    sends_factors = False
 
     @abc.abstractmethod
     def encode(self, x: jax.Array) -> PyTree:
@@ -49,12 +54,12 @@ class Compressor(abc.ABC):
         """
         return 0.1
 
-    def _fidelity_for(self, shape: tuple[int, ...]) -> float:
+    def fidelity_for(self, shape: tuple[int, ...]) -> float:
         return self.fidelity
 
     @property
-    def _expands(self) -> bool:
-        """Whether the error may exceed the array, which error feedback and CHOCO can't bear."""
+    def expands(self) -> bool:
+        # Whether the error may exceed the array, which makes error feedback and CHOCO diverge.
         return False
 
 
@@ -67,6 +72,26 @@ def checked_compressor(compressor: Any) -> Compressor:
         )
     real(f"{type(compressor).__name__}.fidelity", compressor.fidelity, 0, 1, exclusive=True)
     return compressor
+
+
+def require_contraction(compressor: Compressor) -> None:
+    if compressor.expands:
+        raise ValueError(
+            f"The error of {compressor!r} can exceed the array, so sending it later diverges. "
+            "Leave unbiased=True out, or use dj.allreduce(..., error_feedback=False)."
+        )
+
+
+def round_key(compressor: Compressor, *numbers: Any) -> jax.Array | None:
+    """A random key for each value of these integers, if the compressor needs one."""
+    if not compressor.needs_key:
+        return None
+    return functools.reduce(jax.random.fold_in, numbers, jax.random.key(0, impl="threefry2x32"))
+
+
+def rebuilt_by(factory: Callable[..., Compressor], compressor: Any) -> tuple[Any, ...]:
+    """A `__reduce__` that names the public `factory`, whose arguments are the fields."""
+    return functools.partial(factory, **dataclasses.asdict(compressor)), ()
 
 
 def checked_key(compressor: Compressor, key: jax.Array | None) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from decentjax._checks import integer
 from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, restore
+from decentjax.compression._compressor import Compressor, as_real, rebuilt_by, restore
 from decentjax.compression._sparse import places_of_largest, whole
 
 
@@ -36,12 +36,13 @@ def orthonormal(factor: jax.Array) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class PowerSGD(Compressor):
     rank: int
+    sends_factors = True
 
     @property
     def fidelity(self) -> float:
         return min(0.01 * self.rank, 0.5)
 
-    def _fidelity_for(self, shape: tuple[int, ...]) -> float:
+    def fidelity_for(self, shape: tuple[int, ...]) -> float:
         """The share of the matrix's full rank. No fixed rate keeps `choco` stable at all sizes."""
         return self.rank / min(math.prod(shape[:-1]), shape[-1]) if self.shrinks(shape) else 1.0
 
@@ -67,6 +68,9 @@ class PowerSGD(Compressor):
             return restore(payload, like)
         left, right = payload
         return restore(product(left, right.T), like)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(power_sgd, self)
 
 
 def power_sgd(rank: int) -> Compressor:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, restore
+from decentjax.compression._compressor import Compressor, as_real, rebuilt_by, restore
 
 #: Bagua adds this to every range.
 _RANGE_EPSILON = 1e-7
@@ -35,6 +35,9 @@ class BFloat16(Compressor):
         # see no error. It leaves a shift alone.
         values = lax.bitcast_convert_type(payload.astype(jnp.uint32) << 16, jnp.float32)
         return restore(jnp.where(jnp.isfinite(values), saturate(values, like.dtype), values), like)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(bfloat16, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,9 @@ class MinMaxUInt8(Compressor):
         below_top = (255 - codes).astype(scale.dtype)
         return restore(saturate((top - below_top) / scale, like.dtype), like)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(minmax_uint8, self)
+
 
 @dataclasses.dataclass(frozen=True)
 class ScaledSign(Compressor):
@@ -78,6 +84,9 @@ class ScaledSign(Compressor):
         bits, scale = payload
         positive = jnp.unpackbits(bits, count=math.prod(like.shape))
         return restore(jnp.where(positive, scale, -scale), like)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(scaled_sign, self)
 
 
 def bfloat16() -> Compressor:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from decentjax._checks import integer, real
 from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, checked_key, restore
+from decentjax.compression._compressor import Compressor, as_real, checked_key, rebuilt_by, restore
 from decentjax.compression._levels import normalize, pack, top_level, unpack
 from decentjax.compression._quantize import saturate
 from decentjax.compression._sparse import kept_count, whole
@@ -22,7 +22,7 @@ class RandomK(Compressor):
     needs_key = True
 
     @property
-    def _expands(self) -> bool:
+    def expands(self) -> bool:
         return self.unbiased
 
     @property
@@ -54,6 +54,9 @@ class RandomK(Compressor):
         dense = jnp.zeros_like(values, shape=size).at[self._places(seed, size)].set(values)
         return restore(jnp.where(jnp.isnan(values[0]), jnp.nan, dense), like)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(random_k, self)
+
 
 @dataclasses.dataclass(frozen=True)
 class QSGD(Compressor):
@@ -62,14 +65,14 @@ class QSGD(Compressor):
     needs_key = True
 
     @property
-    def _expands(self) -> bool:
+    def expands(self) -> bool:
         return self.unbiased
 
     @property
     def fidelity(self) -> float:
-        return self._fidelity_for((256, 256))
+        return self.fidelity_for((256, 256))
 
-    def _fidelity_for(self, shape: tuple[int, ...]) -> float:
+    def fidelity_for(self, shape: tuple[int, ...]) -> float:
         ratio = math.sqrt(math.prod(shape)) / self.levels
         return 1 / (1 + min(ratio**2, ratio))
 
@@ -89,10 +92,13 @@ class QSGD(Compressor):
     def decode(self, payload: PyTree, like: Any) -> jax.Array:
         codes, (largest, norm) = payload
         levels = unpack(codes, self._bits, math.prod(like.shape), norm.dtype)
-        shrink = 1 if self.unbiased else self._fidelity_for(like.shape)
+        shrink = 1 if self.unbiased else self.fidelity_for(like.shape)
         return restore(
             saturate(levels * (norm * (shrink / self.levels)) * largest, like.dtype), like
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(qsgd, self)
 
 
 def random_k(fraction: float, *, unbiased: bool = False) -> Compressor:

@@ -10,7 +10,7 @@ from jax import lax
 
 from decentjax._checks import real
 from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, restore
+from decentjax.compression._compressor import Compressor, as_real, rebuilt_by, restore
 from decentjax.compression._levels import magnitudes
 
 
@@ -54,6 +54,9 @@ class TopK(Compressor):
         return restore(
             dense.at[places.astype(jnp.int32)].set(values) if dense.size else dense, like
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt_by(top_k, self)
 
 
 def top_k(fraction: float) -> Compressor:

@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from decentjax._checks import choice, integer, real
-from decentjax.collectives import Axis, cond
+from decentjax._trees import widen
+from decentjax.collectives import Axis, cond, mean
 from decentjax.damping._damper import Damper, DamperState, Scalars
 from decentjax.damping._rounding import round_up
 
@@ -216,3 +218,19 @@ class radadamp(Measuring):
         wanted = round_up(float(self.initial) / jnp.minimum(progress, 1))
         memory = {"log": jnp.where(goes_on, -1, log), "baseline": baseline, "smoothed": smoothed}
         return jnp.where(goes_on & (progress > 0), wanted, state.wanted), memory
+
+
+def measurements(names: list[str], batch: Any) -> dict[str, jax.Array]:
+    """Those of these names for `Damper.update`, from what `accumulate_gradients` gave."""
+    grads, loss = batch.grads, batch.loss
+    if names and batch.weight is not None:
+        # So that the workers' mean is that over all their weights, as a plain loss's is.
+        average = mean(batch.weight)
+        share = batch.weight / jnp.where(average == 0, 1, average)
+        grads, loss = optax.tree.scale(share, widen((grads, loss)))
+    measure = {
+        "loss": lambda: loss,
+        "grad_norm2": lambda: optax.tree.norm(widen(mean(grads)), squared=True),
+        "local_grad_norm2": lambda: optax.tree.norm(widen(grads), squared=True),
+    }
+    return {name: jnp.asarray(measure[name](), float) for name in names}

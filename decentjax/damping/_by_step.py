@@ -108,6 +108,10 @@ class from_schedule(_ByStep):
                 "For a fixed size, use optax.constant_schedule."
             )
 
+    def settings(self) -> dict[str, Any]:
+        values = [float(self.schedule(jnp.int32(step))) for step in (0, *(10**k for k in range(7)))]
+        return super().settings() | {"schedule": str(values)}
+
     def _first_wanted(self) -> Any:
         with jax.ensure_compile_time_eval():
             first = super()._first_wanted()

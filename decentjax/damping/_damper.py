@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from decentjax._checks import integer
-from decentjax.collectives import WORKERS, Axis, AxisName, add_counts, find_axis, mean, resolve
+from decentjax.collectives import (
+    WORKERS,
+    Axis,
+    AxisName,
+    add_counts,
+    cond,
+    find_axis,
+    mean,
+    resolve,
+)
 from decentjax.damping._rounding import snap
 
 Scalars: TypeAlias = dict[str, jax.Array]
@@ -36,6 +45,12 @@ class DamperState(NamedTuple):
     examples: jax.Array
     wanted: jax.Array
     memory: Scalars
+
+    @property
+    def measured_settings(self) -> dict[str, jax.Array]:
+        # Settings that are kept in the state. One that is 0 has been left to be measured.
+        name = "the damper's baseline (from initial_loss or initial_grad_norm2)"
+        return {name: self.memory["baseline"]} if "baseline" in self.memory else {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -169,6 +184,24 @@ class Damper(abc.ABC):
         measured = self._combine(state, measured, examples, local_examples, axis)
         return self._advance(state, 1, examples, measured)
 
+    # What `fit` asks. These are not public.
+
+    @property
+    def growth(self) -> float | None:
+        # The factor from one batch size to the next, if all sizes can be foreseen.
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        # The fields, for processes to compare.
+        return dict(vars(self))
+
+    def calibrated(self, state: DamperState, measure: Callable[[], Scalars]) -> DamperState:
+        # `state`, with the "full" measurements of the initial parameters as its baseline.
+        def calibrate() -> DamperState:
+            return state._replace(memory=self._rule(state, mean(measure()))[1])
+
+        return cond(self._awaits_baseline(state), calibrate, lambda: state, resolve())
+
     # The rule, for subclasses.
 
     @abc.abstractmethod
@@ -206,10 +239,6 @@ class Damper(abc.ABC):
     def _awaits_baseline(self, state: DamperState) -> Any:
         """Whether the rule has a use for the "full" measurements of the initial parameters."""
         return False
-
-    def _calibrate(self, state: DamperState, measured: Scalars) -> DamperState:
-        """The first state, knowing those measurements."""
-        return state._replace(memory=self._rule(state, measured)[1])
 
     # Helpers.
 

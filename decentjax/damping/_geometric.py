@@ -69,6 +69,10 @@ class geodamp(Damper):
         is_short = lax.bitcast_convert_type(drawn - boundary, jnp.int32) < 0
         return jnp.where((estimate == stage) & is_short, stage - 1, stage)
 
+    @property
+    def growth(self) -> float:
+        return self.factor
+
     def _first_wanted(self) -> Any:
         self._stage_length()
         return float(self.initial)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from decentjax._trees import PyTree, lists_to_arrays
-from decentjax.cluster import require_exact
+from decentjax.workers import require_exact
 
 
 def is_stream(data: Any) -> bool:

@@ -1,12 +1,11 @@
 """Split a data set among workers."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from decentjax._checks import integer, real
+from decentjax._checks import integer, real, warn
 
 
 def require_enough(examples: int, workers: int) -> None:
@@ -105,10 +104,7 @@ def checked_shards(shards: Sequence[Any], examples: int, n: int) -> list[np.ndar
             raise ValueError(f"shards[{rank}] has indices outside the data's 0 to {examples - 1}.")
         used[shard] = True
     if not used.all():
-        warnings.warn(
-            f"{examples - used.sum()} of {examples} examples are in no shard, and won't be used.",
-            stacklevel=4,
-        )
+        warn(f"{examples - used.sum()} of {examples} examples are in no shard, and won't be used.")
     return shards
 
 

@@ -9,14 +9,33 @@ import jax
 import numpy as np
 
 from decentjax._trees import PyTree
-from decentjax.checkpoint import on_all
-from decentjax.cluster import Workers
+from decentjax.cluster import on_all
+from decentjax.damping import Damper
 from decentjax.data._feeds import Dealer, Layout, Shard
 from decentjax.data._fingerprints import fingerprint, merge_fingerprints
 from decentjax.data._loaders import Pass, saved_state
+from decentjax.workers import Workers
 
 #: Processes that have to compare their batches do so for this many at once.
 _CHUNK = 8
+
+
+def check_stream(data: Any, batch_size: Any, order: Any, shards: Any, epochs: Any) -> None:
+    refused = {
+        "a damper": isinstance(batch_size, Damper),
+        "a sorter": order not in ("random_reshuffle", None),
+        "shards": shards is not None,
+    }
+    if name := next((name for name, given in refused.items() if given), None):
+        raise ValueError(
+            f"An iterator of batches can't be combined with {name}: it fixes the batches itself. "
+            "Pass the data as arrays instead."
+        )
+    if isinstance(data, Iterator) and epochs is not None and epochs > 1:
+        raise ValueError(
+            f"data is an iterator, which runs out after one of the {epochs} epochs. Pass an "
+            "iterable such as a data loader, or a function of the epoch's number that makes one."
+        )
 
 
 class StreamFeed:
@@ -34,7 +53,7 @@ class StreamFeed:
         self._room = width * len(workers.local_ranks) if local else batch_size
         self.layout = Layout(None, width, True, width)
         self._shares_workers = len(workers.local_ranks) * jax.process_count() > workers.size
-        self._compares = workers._spans_processes and (local or self._shares_workers)
+        self._compares = workers.placement.spans_processes and (local or self._shares_workers)
         #: Whether every process reads all of every batch.
         self.is_whole = not (local or self._compares)
         self._ready: collections.deque[Shard] = collections.deque()
@@ -62,7 +81,7 @@ class StreamFeed:
             if not (self._ready or self._fill(epoch, min(left, _CHUNK) if self._compares else 1)):
                 return
             yield self._ready.popleft()
-            if not self._workers._spans_processes and interrupted():
+            if not self._workers.placement.spans_processes and interrupted():
                 goes_on = False
                 break
         self.position = self._pass.position()
@@ -115,9 +134,9 @@ class StreamFeed:
                     len(own),
                     fingerprint(batch, own) if self._shares_workers and len(own) else 0,
                 )
-                for rank, own in zip(self._workers.local_ranks, hands, strict=True)
+                for rank, own in zip(self._workers.local_ranks, workers, strict=True)
             ]
-            for batch, hands in zip(batches, rows, strict=True)
+            for batch, workers in zip(batches, rows, strict=True)
         ]
         totals = []
         for processes in zip(*on_all(lambda: mine), strict=True):
@@ -126,12 +145,12 @@ class StreamFeed:
                 "order: give their loaders the same seed."
             )
             sizes: dict[int, int] = {}
-            for rank, size, _ in (hand for hands in processes for hand in hands):
+            for rank, size, _ in (worker for workers in processes for worker in workers):
                 if sizes.setdefault(rank, size) != size:
                     raise ValueError(f"The processes disagree on worker {rank}'s data. {cure}")
             if self._shares_workers:
                 merge_fingerprints(
-                    [[(r, m) for r, n, m in hands if n] for hands in processes], cure
+                    [[(r, m) for r, n, m in workers if n] for workers in processes], cure
                 )
             totals.append(sum(sizes.values()))
         return totals

@@ -3,5 +3,3 @@
 from decentjax.islands._island import Island
 from decentjax.islands._log import RUN_FILE
 from decentjax.islands._reader import newest_model, status
-
-__all__ = ["Island"]

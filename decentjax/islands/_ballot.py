@@ -51,7 +51,7 @@ class Ballot:
                 decoded = fragment.decode(data)
                 if not is_finite(decoded):
                     raise FloatingPointError("This island's progress overflows. It was not sent.")
-                if fragment.compressor is not None and not fragment.compressor._expands:
+                if fragment.compressor is not None and not fragment.compressor.expands:
                     self.error = [a - b for a, b in zip(delta, decoded, strict=True)]
                 del delta, decoded
                 self.deltas[digest := checksum(data)] = data

@@ -13,8 +13,6 @@ from decentjax.checkpoint import walk
 from decentjax.islands._outer import Arrays
 from decentjax.transforms import rebase
 
-_STATE_KEYS = {"params", "model_state", "optimizer", "key", "step"}
-
 
 class Model:
     """What is passed to an island: parameters, or the state of a `Trainer` or of `fit`.
@@ -23,7 +21,8 @@ class Model:
     """
 
     def __init__(self, tree: PyTree) -> None:
-        self._tree, self.stacked = tree, isinstance(tree, dict) and tree.keys() >= _STATE_KEYS
+        structure = tree.get("structure") if isinstance(tree, dict) else None
+        self._tree, self.stacked = tree, getattr(structure, "has_worker_axis", False)
         self._params = lists_to_arrays(tree["params"] if self.stacked else tree)
         self.structure: Any
         self._all, self.structure = jax.tree.flatten(self._params)

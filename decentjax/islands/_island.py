@@ -9,7 +9,7 @@ import numpy as np
 
 from decentjax._checks import integer, real
 from decentjax._trees import PyTree
-from decentjax.checkpoint import on_first
+from decentjax.cluster import on_first
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.islands import _settings as settings
 from decentjax.islands import _snapshots as snapshots
@@ -89,7 +89,7 @@ class Island:
         self.name = f"island-{secrets.token_hex(3)}" if name is None else name
         if not isinstance(self.name, str) or not NAME.fullmatch(self.name) or self.name[-1] == ".":
             raise ValueError(f"name must be 1 to 64 letters, digits, _, . and -; got {name!r}.")
-        self._store, self._every = Store(store), integer("every", every)
+        self.store, self._every = Store(store), integer("every", every)
         self._delay = None if delay is None else Period.of("every", self._every, 0, delay).delay
         self._outer = None if outer is None else checked_optimizer(outer, "outer")
         self._compressor = None if compressor is None else checked_compressor(compressor)
@@ -101,11 +101,11 @@ class Island:
         )
         self.steps, self.seed = 0, 0
         #: The steps made here, and those that may follow before there is something to do.
-        self._made, self._free = 0, 1
+        self._made, self.steps_until_due = 0, 1
         self._joined = False
 
     def __repr__(self) -> str:
-        return f"Island({str(self._store)!r}, name={self.name!r})"
+        return f"Island({str(self.store)!r}, name={self.name!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -138,7 +138,7 @@ class Island:
             self._places = [[i for i, x in enumerate(labels) if x == f] for f in range(count)]
             start = [model.fetch(places) for places in self._places] if is_new else []
             self.steps, self.seed = on_first(lambda: self._enter(start))
-            self._made, self._free = 0, 1
+            self._made, self.steps_until_due = 0, 1
             self._take_outer(model)
             if self._rounds is not None:
                 self._rounds.go_on()
@@ -164,7 +164,7 @@ class Island:
         """
         if not isinstance(weight, jax.Array) or weight.ndim:
             weight = real("weight", weight, 0)
-        return self._advance(params, 1, weight)
+        return self.advance(params, 1, weight)
 
     def finish(self, params: PyTree) -> PyTree:
         """Hand in the last progress, and leave. The other islands go on.
@@ -178,7 +178,7 @@ class Island:
         self._require_joined()
         if self._rounds is not None:
             self._rounds.mailbox.finishing = True
-        model = Model(self._obey(params))
+        model = Model(self._send_and_merge(params))
         on_first(lambda: self._pace.catch_up())
         rounds = self._rounds
         on_first(lambda: self._leave("done"))
@@ -186,29 +186,28 @@ class Island:
         self._take_outer(model, rounds)
         return model.result()
 
-    def _advance(self, params: PyTree, steps: int, weight: Any) -> PyTree:
+    def advance(self, params: PyTree, steps: int, weight: Any) -> PyTree:
+        # `step`, for the several steps that `fit` has made at once. It is not public.
         self._require_joined()
-        self.steps, self._made, self._free = (
-            self.steps + steps,
-            self._made + steps,
-            self._free - steps,
-        )
+        self.steps += steps
+        self._made += steps
+        self.steps_until_due -= steps
         if self._rounds is not None:
             self._pace.trained(weight, (time.monotonic() - self._trains_since) / max(steps, 1))
         # To agree, the processes wait for each other. So they don't at every step.
-        if self._free <= 0 or jax.process_count() == 1:
-            params = self._obey(params)
+        if self.steps_until_due <= 0 or jax.process_count() == 1:
+            params = self._send_and_merge(params)
         self._trains_since = time.monotonic()
         return params
 
-    def _obey(self, params: PyTree) -> PyTree:
+    def _send_and_merge(self, params: PyTree) -> PyTree:
         if jax.process_count() > 1:
             jax.block_until_ready(params)
         model = None
         while (order := on_first(lambda: self._pace.order(self._made)))[0] != "train":
             model = model or self._checked(params)
             self._carry_out(model, *order)
-        self._free, self.steps = order[1], max(self.steps, order[2])
+        self.steps_until_due, self.steps = order[1], max(self.steps, order[2])
         return params if model is None else model.result()
 
     def _carry_out(self, model: Model, verb: str, fragment: int, keep: float = 1.0) -> None:
@@ -242,8 +241,8 @@ class Island:
 
     def _open(self, model: Model) -> tuple[list[int], int, bool]:
         """Find or describe the run. Returns its fragments, and whether it lacks a start."""
-        self._store.open(make=True)
-        self._log = log = Log(self._store)
+        self.store.open(make=True)
+        self._log = log = Log(self.store)
         log.require_atomic_creation()
         like, paths, run = model.like, model.paths, log.describe()
         while True:

@@ -2,9 +2,8 @@
 
 import contextlib
 import secrets
-import threading
-import time
 
+from decentjax.cluster import Heartbeat, is_beating
 from decentjax.islands._log import Entry, Listing, Log, incarnation_of, name_of
 from decentjax.islands._store import DamageError, StoreError
 
@@ -15,7 +14,7 @@ SLOWEST_BEAT = 2.0
 
 class Member:
     def __init__(self, log: Log, name: str, beat: float) -> None:
-        self._log, self._beat, self._stop = log, beat, threading.Event()
+        self._log, self._beat = log, beat
         last = log.listing().members().get(name)
         self.island = f"{1 if last is None else incarnation_of(last.island) + 1}.{name}"
         self._entry, fields = Entry("alive", 0, self.island), self._fields()
@@ -27,29 +26,22 @@ class Member:
             raise ValueError(
                 f"An island named {name!r} is alive in {log.store}. Give this one another name."
             )
-        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
-        self._thread.start()
+        self._heartbeat = Heartbeat(self._renew, beat)
 
     def _fields(self) -> dict[str, object]:
         return {"beat": self._beat, "token": secrets.token_hex(8)}
 
     def _beats(self, entry: Entry) -> bool:
-        """Watch it, since the clocks of two hosts can't be compared."""
         try:
-            first = self._log.read(entry)
-            end = time.monotonic() + MISSED_BEATS * min(first["beat"], SLOWEST_BEAT)
-            while time.monotonic() < end:
-                time.sleep(0.1)
-                if self._log.read(entry) != first:
-                    return True
+            silence = MISSED_BEATS * min(self._log.read(entry)["beat"], SLOWEST_BEAT)
+            return is_beating(lambda: self._log.read(entry), silence, poll=0.1)
         except DamageError:
-            pass
-        return False
+            return False
 
-    def _keep_beating(self) -> None:
-        while not self._stop.wait(self._beat):
-            with contextlib.suppress(StoreError):
-                self._log.write(self._entry, **self._fields())
+    def _renew(self) -> bool:
+        with contextlib.suppress(StoreError):
+            self._log.write(self._entry, **self._fields())
+        return True
 
     def company(self) -> set[str]:
         """The islands that seem alive just after joining, by the store's clock."""
@@ -68,8 +60,8 @@ class Member:
 
     def leave(self, kind: str, round_: int) -> None:
         """Say "done" or "left", so that nobody waits."""
-        if not self._stop.is_set():
-            self._stop.set()
+        if not self._heartbeat.stopped.is_set():
+            self._heartbeat.stopped.set()
             with contextlib.suppress(StoreError):
                 self._log.write(Entry(kind, round_, self.island))
-            self._thread.join(self._beat)
+            self._heartbeat.stop(self._beat)

@@ -1,5 +1,3 @@
 """What `decentjax launch` does: start, watch and restart the processes of a job."""
 
 from decentjax.launch._launch import Options, launch
-
-__all__: list[str] = []

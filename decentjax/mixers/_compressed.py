@@ -1,33 +1,40 @@
-"""Gossip that sends the compressed change of a public copy."""
+"""Gossip and means that send the compressed change of a public copy."""
 
 import dataclasses
-import warnings
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._trees import PyTree, displacement, nbytes, select, wide_zeros, widen
+from decentjax._checks import warn
+from decentjax._trees import PyTree, cast_like, nbytes, select, wide_zeros, widen
 from decentjax.collectives import (
-    axis_for,
     by_row,
     cond,
-    gather_chunks,
     model_is_sharded,
     neighbor_gather,
     neighbors,
-    scatter_mean,
+    steady_mean,
     sum_over_links,
     weighted,
 )
-from decentjax.compression import Codec, Compressor, checked_compressor
-from decentjax.mixers._gossip import Gossip, as_mixer, link_weights, traits_on, with_surplus
-from decentjax.mixers._increments import machines, require_contraction, round_key
-from decentjax.mixers._mean import own_chunk
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Traits, checked_mixer
+from decentjax.compression import (
+    Codec,
+    Compressor,
+    checked_compressor,
+    require_contraction,
+    round_key,
+)
+from decentjax.mixers._gossip import Gossip, as_mixer, gossip, link_weights, traits_on, with_surplus
+from decentjax.mixers._increments import CompressionState
+from decentjax.mixers._low_rank import compressed_mean
+from decentjax.mixers._mean import mean
+from decentjax.mixers._mixer import Mixer, Traits, checked_mixer
+from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import setting
-from decentjax.topology import Topology, hierarchical
+from decentjax.topology import Topology
 
 #: A consensus rate above this many times the compressor's fidelity gets a warning.
 _RISKY_RATE = 2
@@ -55,7 +62,7 @@ class Published(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class CompressedGossip(BuiltIn):
+class CompressedGossip(Mixer):
     topology: Topology
     compressor: Compressor
     #: None for the compressor's fidelity on each leaf.
@@ -66,8 +73,12 @@ class CompressedGossip(BuiltIn):
     def __repr__(self) -> str:
         return f"compressed(gossip({self.topology.name}), {self.compressor!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        build = functools.partial(compressed, consensus_rate=self.rate)
+        return build, (gossip(self.topology), self.compressor)
+
     @property
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         traits = traits_on(self.topology)._replace(exact=False, fidelity=self.compressor.fidelity)
         return traits._replace(keeps_mean=None) if self.summed and traits.keeps_mean else traits
 
@@ -75,7 +86,7 @@ class CompressedGossip(BuiltIn):
     def _graph(self) -> int:
         return hash(self.topology) % 2**31
 
-    def _memory(self, tree: PyTree) -> Published:
+    def memory(self, tree: PyTree) -> Published:
         def stacked(part: PyTree, count: int) -> PyTree:
             return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), part)
 
@@ -86,32 +97,32 @@ class CompressedGossip(BuiltIn):
             copies = Published(stacked(wide_zeros(tree), 1 + topology.max_degree), None, graph)
         return copies if topology.period == 1 else stacked(copies, topology.period)
 
-    def _apply(self, tree: PyTree, memory: Published, this: Round) -> tuple[PyTree, Published]:
+    def mix(self, tree: PyTree, memory: Published, round_: Round) -> tuple[Mixed, Published]:
         period = self.topology.period
-        turn = this.axis.shared(this.turn % period)
-        copies = memory if period == 1 else jax.tree.map(lambda x: x[turn], memory)
+        number = round_.axis.shared(round_.number % period)
+        copies = memory if period == 1 else jax.tree.map(lambda x: x[number], memory)
         fits = (copies.graph == self._graph) | (copies.graph < 0)
         copies = select(fits, copies, optax.tree.zeros_like(copies))
         if self.summed:
-            this.refuse(self, "mix_active=", "mix_weights=", "unreliable")
-            copies = self.publish(optax.tree.sub(widen(tree), copies.public), copies, this)
+            round_.refuse(self, "mix_active", "mix_weights", "unreliable")
+            copies = self.publish(optax.tree.sub(widen(tree), copies.public), copies, round_)
             pull = copies.pull
         else:
-            copies, pull = self._link_by_link(widen(tree), copies, this)
+            copies, pull = self._link_by_link(widen(tree), copies, round_)
         copies = copies._replace(graph=jnp.full_like(copies.graph, self._graph))
         if period > 1:
-            copies = jax.tree.map(lambda old, new: old.at[turn].set(new), memory, copies)
+            copies = jax.tree.map(lambda old, new: old.at[number].set(new), memory, copies)
         shift = jax.tree.map(lambda x: self._rate_for(x) * x, pull)
-        return this.result(tree, with_surplus(shift, tree, self.topology, this)), copies
+        return Mixed(tree, shift=with_surplus(shift, tree, self.topology, round_)), copies
 
     def _rate_for(self, leaf: jax.Array) -> Any:
-        return self.compressor._fidelity_for(leaf.shape) if self.rate is None else self.rate
+        return self.compressor.fidelity_for(leaf.shape) if self.rate is None else self.rate
 
-    def _encode(self, change: PyTree, this: Round) -> tuple[Codec, PyTree, bool]:
+    def _encode(self, change: PyTree, round_: Round) -> tuple[Codec, PyTree, bool]:
         """The codec, the message, and whether sending that costs less than mixing exactly."""
         codec, topology = Codec(self.compressor, change, model_is_sharded()), self.topology
         # All workers draw alike, so that equal leaves stay equal.
-        message = codec.encode(change, round_key(self.compressor, this.turn))
+        message = codec.encode(change, round_key(self.compressor, round_.number))
         local, links = topology.local_size, topology.machine_topology.max_degree
         exact = nbytes(change) * (2 * (local - 1) + links) / local
         saves = nbytes(message) * topology.max_degree < exact
@@ -122,37 +133,37 @@ class CompressedGossip(BuiltIn):
                     "Compress between the machines only, with dj.mixers.hierarchical(compressed("
                     "gossip(machines), compressor), local_size), or use compressed(mean(), ...)."
                 )
-            warnings.warn(f"{self!r} saves no bytes over exact values. {cure}", stacklevel=1)
+            warn(f"{self!r} saves no bytes over exact values. {cure}")
         return codec, message, saves
 
-    def publish(self, change: PyTree, copies: Published, this: Round) -> Published:
+    def publish(self, change: PyTree, copies: Published, round_: Round) -> Published:
         """Move the public copy by the compressed `change`, and the neighbours' summed pull too."""
         topology = self.topology
-        link_weights(self, topology, this)
-        codec, message, saves = self._encode(change, this)
+        link_weights(self, topology, round_)
+        codec, message, saves = self._encode(change, round_)
         change = codec.decode(message)
         if saves or topology.local_size == 1:
             decode = codec.decode_joined
-            heard = sum_over_links(message, topology, this.turn, this.axis, decode=decode)
+            heard = sum_over_links(message, topology, round_.number, round_.axis, decode=decode)
             heard = codec.split(heard)
         else:
-            heard, _ = Gossip(topology)._apply(change, None, this._replace(whole=False))
+            heard = Gossip(topology).mix(change, None, round_._replace(wants_value=False))[0].shift
         public, pull = optax.tree.add((copies.public, copies.pull), (change, heard))
         return copies._replace(public=public, pull=pull)
 
     def _link_by_link(
-        self, tree: PyTree, copies: Published, this: Round
+        self, tree: PyTree, copies: Published, round_: Round
     ) -> tuple[Published, PyTree]:
         """The new copies, and the pull, which is made afresh from them and so never drifts."""
-        topology, axis = self.topology, this.axis
-        links = neighbors(topology, this.turn, axis_name=axis)
-        weights = link_weights(self, topology, this)
+        topology, axis = self.topology, round_.axis
+        links = neighbors(topology, round_.number, axis_name=axis)
+        weights = link_weights(self, topology, round_)
         weights = links.weights if weights is None else weights
         change = jax.tree.map(lambda x, p: x - p[0], tree, copies.public)
-        if this.active is not None:
-            change = select(this.active > 0, change, wide_zeros(change))
-        codec, message, _ = self._encode(change, this)
-        heard = neighbor_gather(message, topology, this.turn, axis_name=axis)
+        if round_.active is not None:
+            change = select(round_.active > 0, change, wide_zeros(change))
+        codec, message, _ = self._encode(change, round_)
+        heard = neighbor_gather(message, topology, round_.number, axis_name=axis)
         # Decoded as one array, so that a copy gets the same bits at both ends of its link.
         messages = jax.tree.map(lambda own, rest: jnp.concat([own[None], rest]), message, heard)
         changes = jax.vmap(codec.decode, axis_size=1 + topology.max_degree)(messages)
@@ -164,46 +175,61 @@ class CompressedGossip(BuiltIn):
         return copies._replace(public=public), pull
 
 
+class Averaged(NamedTuple):
+    #: The last mean, if `known`.
+    public: PyTree
+    known: jax.Array
+    compression: CompressionState
+
+    @property
+    def rebuilt_on_resize(self) -> tuple[str, ...]:
+        return self._fields
+
+    def rebased(self) -> "Averaged":
+        return self._replace(known=jnp.zeros_like(self.known))
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
-class Replicas(BuiltIn):
-    """Machines go to their public copy, `p += C(x - p + Wp - p)`, and drop what C loses.
+class CompressedAverage(Mixer):
+    """An exact mean once, and then the mean of the increments from the last one."""
 
-    The first round sends the round's `start` in full, as the first copy.
-    """
-
-    machines: Topology
     compressor: Compressor
-    local_size: int
 
-    _traits = Traits(keeps_mean=False, exact=False)
+    def __post_init__(self) -> None:
+        require_contraction(self.compressor)
+
+    @property
+    def _increments(self) -> Mixer:
+        return compressed_mean(self.compressor)
 
     def __repr__(self) -> str:
-        return "low_precision_decentralized"
+        return f"compressed(mean(), {self.compressor!r})"
 
-    def _memory(self, tree: PyTree) -> Published:
-        return Published(*(wide_zeros(own_chunk(tree, self.local_size)) for _ in range(2)), None)  # type: ignore[call-arg]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compressed, (mean(), self.compressor)
 
-    def _apply(self, tree: PyTree, memory: Published, this: Round) -> tuple[PyTree, Published]:
-        this.refuse(self, "mix_active=", "mix_weights=")
-        graph, local_size = self.machines, self.local_size
-        within, across = machines(axis_for(hierarchical(graph, local_size), this.axis), local_size)
+    @property
+    def traits(self) -> Traits:
+        return self._increments.traits
 
-        def share(part: PyTree) -> PyTree:
-            return widen(part) if local_size == 1 else scatter_mean(widen(part), within)
+    def memory(self, tree: PyTree) -> Averaged:
+        return Averaged(wide_zeros(tree), jnp.zeros((), bool), self._increments.memory(tree))
 
-        def introduce() -> Published:
-            public = share(this.start)
-            return Published(public, sum_over_links(public, graph, 0, across), None)
+    def mix(self, tree: PyTree, memory: Averaged, round_: Round) -> tuple[Mixed, Averaged]:
+        round_.refuse(self, "mix_active", "mix_weights", "unreliable")
+        public, known, compression = memory
 
-        target = share(tree)
-        if graph.size > 1:
-            memory = cond(this.turn == 0, introduce, lambda: memory, this.axis)
-            change = optax.tree.add(optax.tree.sub(target, memory.public), memory.pull)
-            gossip = CompressedGossip(graph, self.compressor)
-            memory = gossip.publish(change, memory, this._replace(axis=across))
-            target = memory.public
-        target = target if local_size == 1 else gather_chunks(target, tree, within)
-        return this.result(tree, displacement(tree, target)), memory
+        def from_last() -> tuple[PyTree, CompressionState]:
+            mixed, new = self._increments.mix(
+                widen(tree), compression, round_._replace(near=public)
+            )
+            return cast_like((mixed.value, new), (public, compression))
+
+        def first() -> tuple[PyTree, CompressionState]:
+            return cast_like(steady_mean(tree, round_.axis), public), compression
+
+        value, new = cond(known, from_last, first, round_.axis)
+        return Mixed(tree, value=value), Averaged(value, jnp.ones_like(known), new)
 
 
 def compressed_gossip(
@@ -216,21 +242,24 @@ def compressed_gossip(
             f"{topology.name} do."
         )
     if topology.period > _MANY_COPIES:
-        warnings.warn(
+        warn(
             f"compressed keeps copies of the model for each of the {topology.period} rounds of "
             f"{topology.name}, which takes much memory. Use a graph with a short period, such as "
-            "base_graph(n) or a static one.",
-            stacklevel=4,
+            "base_graph(n) or a static one."
         )
     summed = summed or topology.local_size > 1 or topology.max_degree > _MANY_COPIES
     return CompressedGossip(topology, compressor, rate, summed)
 
 
 def with_compressor(graph: Any, compressor: Compressor, rate: Any = None) -> Mixer:
-    """For rules that take both. They don't add up their shifts, so on a topology two copies do."""
+    """The mixer of a rule that takes a topology and a compressor.
+
+    On a topology it is CHOCO's form with two buffers. That lets rounding move the mean, which
+    these rules bear, since they don't add up their shifts.
+    """
     if isinstance(graph, Topology):
         return compressed_gossip(graph, compressor, rate, summed=True)
-    return as_mixer(graph)._compressed(compressor, rate)
+    return as_mixer(graph).compressed(compressor, rate)
 
 
 def checked_rate(name: str, rate: Any, compressor: Compressor) -> Any:
@@ -238,10 +267,9 @@ def checked_rate(name: str, rate: Any, compressor: Compressor) -> Any:
         return None
     rate = setting("consensus_rate", rate, 0, 1, exclusive=True)
     if isinstance(rate, float) and rate > _RISKY_RATE * compressor.fidelity:
-        warnings.warn(
+        warn(
             f"{name}: consensus_rate={rate:g} may diverge with {compressor!r}. If the workers "
-            "drift apart, lower it, or leave it out to get one that suits the compressor.",
-            stacklevel=3,
+            "drift apart, lower it, or leave it out to get one that suits the compressor."
         )
     return rate
 
@@ -279,4 +307,4 @@ def compressed(
     Compressed Communication", 2019. https://arxiv.org/abs/1902.00340
     """
     rate = checked_rate("compressed", consensus_rate, checked_compressor(compressor))
-    return checked_mixer(mixer)._compressed(compressor, rate)
+    return checked_mixer(mixer).compressed(compressor, rate)

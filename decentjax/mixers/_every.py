@@ -1,6 +1,7 @@
 """Periods and delays: do something every few steps, and run none of it on the steps between."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, cast_like, new_count, select, wide_zeros
+from decentjax._trees import PyTree, cast_like, declared, new_count, select, wide_zeros
 from decentjax.collectives import Axis, Turn, repeat, scheduled, switch
-from decentjax.compression import Compressor
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Traits, checked_mixer, shifted
+from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import checked_period
+
+_DELAYED_TWICE = (
+    "A delayed mixer can't be delayed again: with two exchanges in flight, mixing diverges. Use "
+    "one longer delay, as in delayed(mixer, steps)."
+)
 
 
 class Clock(NamedTuple):
@@ -24,6 +30,10 @@ class Clock(NamedTuple):
     #: What is in flight, if `in_flight`; None without a delay.
     snapshot: PyTree
     in_flight: jax.Array
+
+    @property
+    def is_delayed(self) -> bool:
+        return self.snapshot is not None
 
     def rebased(self) -> "Clock":
         return self._replace(in_flight=jnp.zeros_like(self.in_flight))
@@ -75,8 +85,8 @@ class Period:
         ends = self._left(count + 1, clock) == 0
         return ends & clock.in_flight if clock is not None and self.delay else ends
 
-    def turn(self, count: Any, clock: Clock | None = None) -> Any:
-        """How often those `count` steps acted."""
+    def rounds(self, count: Any, clock: Clock | None = None) -> Any:
+        """How many of the first `count` steps acted."""
         if clock is not None:
             return clock.rounds
         return (count - self.offset) // self.steps - (-self.offset) // self.steps
@@ -91,17 +101,17 @@ class Period:
         *,
         in_place: bool = False,
     ) -> PyTree:
-        """`action(turn, carry)` if it is due after `count` steps, and else `carry`.
+        """`action(number, carry)` if it is due after `count` steps, and else `carry`.
 
         A branch copies what passes through it, and a loop that doesn't run copies nothing. So
         `in_place` uses a loop, which has no reverse-mode derivative.
         """
         if self.is_every_step:
             return action(count, carry)
-        due, turn = self.due(count, clock), self.turn(count, clock)
+        due, number = self.due(count, clock), self.rounds(count, clock)
 
         def act(carry: PyTree) -> PyTree:
-            return cast_like(action(turn, carry), carry)
+            return cast_like(action(number, carry), carry)
 
         def unsettled() -> PyTree:
             if in_place:
@@ -133,10 +143,7 @@ class Period:
     def traits(self, inner: Traits) -> Traits:
         """Those of a mixer that runs on this period."""
         if self.delay and inner.delay:
-            raise ValueError(
-                "A delayed mixer can't be delayed again: with two exchanges in flight, mixing "
-                "diverges. Use one longer delay, as in delayed(mixer, steps)."
-            )
+            raise ValueError(_DELAYED_TWICE)
         unknown = callable(self.steps) or inner.every is None
         stretch = self.steps if isinstance(self.steps, int) else 1
         return inner._replace(
@@ -152,87 +159,94 @@ class Clocked(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Every(BuiltIn):
-    mixer: Mixer
+class Every(Wrapper):
+    inner: Mixer
     period: Period
+
+    def __post_init__(self) -> None:
+        self.period.traits(self.inner.traits)  # Refuses a second delay.
 
     def __repr__(self) -> str:
         period = self.period
         if period.is_every_step:
-            return repr(self.mixer)
+            return repr(self.inner)
         options = "".join(f", {k}={v}" for k in ("offset", "delay") if (v := getattr(period, k)))
         steps = "schedule" if callable(period.steps) else period.steps
-        return f"every({self.mixer!r}, {steps}{options})"
+        return f"every({self.inner!r}, {steps}{options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(every, self.inner, **vars(self.period)), ()
 
     @property
-    def _traits(self) -> Traits:
-        return self.period.traits(self.mixer._traits)
+    def traits(self) -> Traits:
+        return self.period.traits(self.inner.traits)
 
-    def _memory(self, tree: PyTree) -> Any:
-        clock, memory = self.period.clock(tree), self.mixer._memory(tree)
+    def memory(self, tree: PyTree) -> Any:
+        clock, memory = self.period.clock(tree), self.inner.memory(tree)
+        # A user's mixer that hasn't stated its delay may still hold a delayed one.
+        if self.period.delay and any(declared(memory, "is_delayed")):
+            raise ValueError(_DELAYED_TWICE)
         return memory if clock is None else Clocked(clock, memory)
 
     def _split(self, memory: Any) -> tuple[Any, Any]:
         return (None, memory) if self.period.clock(None) is None else memory
 
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
         period, (clock, memory) = self.period, self._split(memory)
-        whole = this.whole and not period.delay
+        if period.is_every_step:
+            return self.inner.mix(tree, memory, round_)
+        if period.delay:  # The shift of the snapshot is added to the tree of today.
+            round_ = round_._replace(wants_value=False)
 
-        def exchange(turn: Any, carry: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
+        def exchange(number: Any, carry: tuple[PyTree, Any]) -> tuple[PyTree, Any]:
             sent = clock.snapshot if period.delay else tree
-            return self.mixer._apply(sent, carry[1], this._replace(turn=turn, whole=whole))
+            mixed, memory = self.inner.mix(sent, carry[1], round_._replace(number=number))
+            return round_.wanted(mixed), memory
 
-        idle = tree if whole else wide_zeros(tree)
-        result, memory = period.run(this.turn, exchange, (idle, memory), this.axis, clock)
+        idle = tree if round_.wants_value else wide_zeros(tree)
+        result, memory = period.run(round_.number, exchange, (idle, memory), round_.axis, clock)
+        mixed = round_.mixed(tree, result)
         if clock is not None:
-            clock = period.advance(this.turn, clock, lambda: shifted(tree, result))
-            memory = Clocked(clock, memory)
-        return result if whole else this.result(tree, result), memory
+            memory = Clocked(period.advance(round_.number, clock, lambda: mixed.value), memory)
+        return mixed, memory
 
-    def _due(self, turn: Any, memory: Any) -> Any:
-        clock, memory = self._split(memory)
-        return self.period.due(turn, clock) & self.mixer._due(self.period.turn(turn, clock), memory)
-
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
-        return dataclasses.replace(self, mixer=self.mixer._compressed(compressor, rate))
+    def merges(self, number: Any, memory: Any) -> Any:
+        period, (clock, memory) = self.period, self._split(memory)
+        return period.due(number, clock) & self.inner.merges(period.rounds(number, clock), memory)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Alternating(BuiltIn):
-    """`rare`, which has no memory, on the rounds of a period, and `usual` on the others."""
+class Alternating(Wrapper):
+    """Mixes with `rare`, which has no memory, once in a period, and otherwise with `inner`."""
 
-    usual: Mixer
+    inner: Mixer
     rare: Mixer
     period: Period
 
-    def __repr__(self) -> str:
-        return repr(self.usual)
-
-    @property
-    def _traits(self) -> Traits:
-        if self.usual._traits.delay:
+    def __post_init__(self) -> None:
+        if self.inner.traits.delay:
             raise ValueError(
-                f"global_every can't be combined with {self.usual!r}: a shift that lands after "
+                f"global_every can't be combined with {self.inner!r}: a shift that lands after "
                 "the global average would pull the workers apart again."
             )
-        return self.usual._traits._replace(equalizes=True, static=False)
 
-    def _memory(self, tree: PyTree) -> Any:
-        return self.usual._memory(tree)
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
-        sides = [
-            lambda: self.usual._apply(tree, memory, this),
-            lambda: (self.rare._apply(tree, None, this)[0], memory),
-        ]
-        return scheduled(self.period.due(this.turn), sides, this.axis)
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(equalizes=True, static=False)
 
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
+        def usual() -> tuple[PyTree, Any]:
+            mixed, new = self.inner.mix(tree, memory, round_)
+            return round_.wanted(mixed), new
 
-def on_period(mixer: Mixer, period: Period) -> Mixer:
-    result = Every(mixer, period)
-    _ = result._traits  # Refuses what can't work.
-    return result
+        def rare() -> tuple[PyTree, Any]:
+            return round_.wanted(self.rare.mix(tree, None, round_)[0]), memory
+
+        result, new = scheduled(self.period.due(round_.number), [usual, rare], round_.axis)
+        return round_.mixed(tree, result), new
 
 
 def every(mixer: Mixer, steps: Any, *, offset: int = 0, delay: int = 0) -> Mixer:
@@ -256,7 +270,7 @@ def every(mixer: Mixer, steps: Any, *, offset: int = 0, delay: int = 0) -> Mixer
     >>> dj.Workers(2).map(two_steps)(jnp.array([0.0, 4.0])).tolist()
     [[0.0, 2.0], [4.0, 2.0]]
     """
-    return on_period(checked_mixer(mixer), Period.of("steps", steps, offset, delay))
+    return Every(checked_mixer(mixer), Period.of("steps", steps, offset, delay))
 
 
 def delayed(mixer: Mixer, steps: int = 1) -> Mixer:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -10,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from decentjax._checks import integer
+from decentjax._checks import integer, warn
 from decentjax._trees import PyTree, all_finite, widen
 from decentjax.collectives import (
     axis_for,
     checked_row,
     constant,
     difference,
-    has_phases,
-    in_turn,
+    gossip_beside_backward,
     model_is_sharded,
     neighbor_gather,
     neighbors,
@@ -27,7 +25,8 @@ from decentjax.collectives import (
 )
 from decentjax.compression import Compressor
 from decentjax.mixers._mean import Hierarchical, Mean
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Together, Traits, checked_mixer, move
+from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import setting
 from decentjax.topology import Topology
 
@@ -45,42 +44,43 @@ def traits_on(topology: Topology) -> Traits:
     )
 
 
-def link_weights(who: Mixer, topology: Topology, this: Round) -> jax.Array | None:
+def link_weights(who: Mixer, topology: Topology, round_: Round) -> jax.Array | None:
     """The in-neighbours' weights in this round, or None if they are the topology's own."""
-    axis = axis_for(topology, this.axis)
-    if this.weights is None and this.active is None and not this.failures:
+    axis = axis_for(topology, round_.axis)
+    if round_.weights is None and round_.active is None and not round_.failures:
         return None
-    if not topology.is_row_stochastic and this.weights is None:
-        this.refuse(who, "mix_active=", "unreliable")
-    links = neighbors(topology, this.turn, axis_name=axis)
+    if not topology.is_row_stochastic and round_.weights is None:
+        round_.refuse(who, "mix_active", "unreliable")
+    links = neighbors(topology, round_.number, axis_name=axis)
     weights = links.weights
-    if this.weights is not None:
-        weights = jnp.where(links.mask, checked_row("mix_weights", this.weights, topology)[1:], 0)
-    if this.active is not None:
+    if round_.weights is not None:
+        weights = jnp.where(links.mask, checked_row("mix_weights", round_.weights, topology)[1:], 0)
+    if round_.active is not None:
         if not topology.is_symmetric:
-            warnings.warn(
+            warn(
                 f"mix_active doesn't keep the workers' mean under {who!r}, whose graph is not "
-                "symmetric. Use one such as ring(n) or base_graph(n).",
-                stacklevel=1,
+                "symmetric. Use one such as ring(n) or base_graph(n)."
             )
-        weights *= (this.active > 0) * neighbor_gather(
-            this.active, topology, this.turn, axis_name=axis
+        weights *= (round_.active > 0) * neighbor_gather(
+            round_.active, topology, round_.number, axis_name=axis
         )
-    return weights * jax.vmap(this.works)(links.ranks) if this.failures else weights
+    return weights * jax.vmap(round_.link_works)(links.ranks) if round_.failures else weights
 
 
-def with_surplus(shift: PyTree, tree: PyTree, topology: Topology, this: Round) -> PyTree:
-    """Weighted differences are `Wx - x` only for a row that sums to 1. Add what else it has."""
-    if this.weights is not None:
-        row = checked_row("mix_weights", this.weights, topology)
-        real = neighbors(topology, this.turn, axis_name=this.axis).mask
+def with_surplus(shift: PyTree, tree: PyTree, topology: Topology, round_: Round) -> PyTree:
+    """Add `(row sum - 1) x`: weighted differences are `Wx - x` only for a row that sums to 1."""
+    if round_.weights is not None:
+        row = checked_row("mix_weights", round_.weights, topology)
+        real = neighbors(topology, round_.number, axis_name=round_.axis).mask
         surplus = row[0] + jnp.where(real, row[1:], 0).sum() - 1
         surplus = jnp.where(abs(surplus) <= _TOLERANCE, 0, surplus)
-        surplus = surplus if this.active is None else surplus * (this.active > 0)
+        surplus = surplus if round_.active is None else surplus * (round_.active > 0)
     elif topology.is_row_stochastic:
         return shift
     else:
-        surplus = constant(_net_inflow(topology))[this.turn % topology.period, this.axis.rank()]
+        surplus = constant(_net_inflow(topology))[
+            round_.number % topology.period, round_.axis.rank()
+        ]
     return jax.tree.map(lambda s, x: s + surplus.astype(s.dtype) * x, shift, widen(tree))
 
 
@@ -93,76 +93,64 @@ def _net_inflow(topology: Topology) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Gossip(BuiltIn):
+class Gossip(Mixer):
     topology: Topology
 
     def __repr__(self) -> str:
         return f"gossip({self.topology.name})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gossip, (self.topology,)
+
     @property
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         return traits_on(self.topology)._replace(equalizes=self.topology.local_size > 1)
 
-    def _apply(self, tree: PyTree, memory: None, this: Round) -> tuple[PyTree, None]:
+    def mix(self, tree: PyTree, memory: None, round_: Round) -> tuple[Mixed, None]:
         topology = self.topology
-        axis_for(topology, this.axis)
-        if topology.local_size > 1 and this.weights is None:
+        axis_for(topology, round_.axis)
+        if topology.local_size > 1 and round_.weights is None:
             if topology.local_size == topology.size:
-                return Mean()._apply(tree, memory, this)
+                return Mean().mix(tree, memory, round_)
             # Chunks are flat, and flattening a sharded leaf gathers it.
-            if not model_is_sharded() or this.active is not None or this.failures:
+            if not model_is_sharded() or round_.active is not None or round_.failures:
                 machines = Hierarchical(Gossip(topology.machine_topology), topology.local_size)
-                return machines._apply(tree, memory, this)
-        weights = link_weights(self, topology, this)
+                return machines.mix(tree, memory, round_)
+        weights = link_weights(self, topology, round_)
 
-        def pull(part: PyTree) -> PyTree:
-            return sum_over_links(part, topology, this.turn, this.axis, weights=weights)
+        def shift_of(part: PyTree) -> PyTree:
+            pull = sum_over_links(part, topology, round_.number, round_.axis, weights=weights)
+            return with_surplus(pull, part, topology, round_)
 
-        shift = in_turn(pull, tree) if this.ahead and self._piles_up(this) else pull(tree)
-        return this.result(tree, with_surplus(shift, tree, topology, this)), None
+        if not round_.overlaps_backward:
+            return Mixed(tree, shift=shift_of(tree)), None
+        value, shift = gossip_beside_backward(shift_of, tree, topology, round_.axis)
+        return Mixed(tree, value=value, shift=shift), None
 
-    def _piles_up(self, this: Round) -> bool:
-        """An accelerator holds what each neighbour sends until the gradient comes."""
-        topology = self.topology
-        return topology.period == 1 < topology.max_degree and has_phases(this.axis.devices)
-
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
+    def compressed(self, compressor: Compressor, consensus_rate: Any) -> Mixer:
         from decentjax.mixers._compressed import compressed_gossip
 
-        return compressed_gossip(self.topology, compressor, rate)
-
-
-def move_with(
-    mixer: Mixer, params: PyTree, other: PyTree, memory: Any, this: Round
-) -> tuple[PyTree, PyTree, PyTree, Any]:
-    """`move` of `Together((params, other))`: both mixed trees, the way of `params`, the memory.
-
-    Where much would pile up, and the result is the same, `other` is mixed first, in place.
-    """
-    this = this._replace(ahead=True)
-    if isinstance(mixer, Gossip) and mixer._piles_up(this) and this.active is None:
-        other, params = jax.lax.optimization_barrier((move(mixer, other, None, this)[0], params))
-        mixed, shift, _ = move(mixer, params, None, this)
-    else:
-        (mixed, other), (shift, _), memory = move(mixer, Together((params, other)), memory, this)
-    return mixed, other, shift, memory
+        return compressed_gossip(self.topology, compressor, consensus_rate)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Clipped(BuiltIn):
+class Clipped(Mixer):
     topology: Topology
     radius: Any
 
     def __repr__(self) -> str:
         return f"clipped({self.topology.name}, {self.radius})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return clipped, (self.topology, self.radius)
+
     @property
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         # Among honest workers a symmetric graph keeps the mean, but a liar moves it at every step.
         keeps_mean = None if self.topology.is_symmetric else False
         return traits_on(self.topology)._replace(keeps_mean=keeps_mean)
 
-    def _apply(self, tree: PyTree, memory: None, this: Round) -> tuple[PyTree, None]:
+    def mix(self, tree: PyTree, memory: None, round_: Round) -> tuple[Mixed, None]:
         def clip(theirs: PyTree, own: PyTree) -> PyTree:
             offset = difference(theirs, own)
             usable = all_finite(offset)
@@ -173,39 +161,35 @@ class Clipped(BuiltIn):
             return jax.tree.map(lambda x: scale.astype(x.dtype) * x, offset)
 
         topology = self.topology
-        weights = link_weights(self, topology, this)
-        shift = sum_over_links(tree, topology, this.turn, this.axis, term=clip, weights=weights)
-        return this.result(tree, with_surplus(shift, tree, topology, this)), None
+        weights = link_weights(self, topology, round_)
+        shift = sum_over_links(
+            tree, topology, round_.number, round_.axis, term=clip, weights=weights
+        )
+        return Mixed(tree, shift=with_surplus(shift, tree, topology, round_)), None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Unreliable(BuiltIn):
-    mixer: Mixer
+class Unreliable(Wrapper):
+    inner: Mixer
     probability: Any
     seed: int
 
     def __repr__(self) -> str:
-        return f"unreliable({self.mixer!r}, {self.probability})"
+        return f"unreliable({self.inner!r}, {self.probability})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(unreliable, self.inner, self.probability, seed=self.seed), ()
 
     @property
-    def _traits(self) -> Traits:
-        inner = self.mixer._traits
+    def traits(self) -> Traits:
+        inner = self.inner.traits
         return inner._replace(keeps_mean=inner.symmetric and inner.keeps_mean, static=False)
 
-    def _memory(self, tree: PyTree) -> Any:
-        return self.mixer._memory(tree)
-
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
         key = jax.random.key(self.seed, impl="threefry2x32")
-        key = jax.random.fold_in(jax.random.fold_in(key, len(this.failures)), this.turn)
-        failures = (*this.failures, (key, self.probability))
-        return self.mixer._apply(tree, memory, this._replace(failures=failures))
-
-    def _due(self, turn: Any, memory: Any) -> Any:
-        return self.mixer._due(turn, memory)
-
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
-        return dataclasses.replace(self, mixer=self.mixer._compressed(compressor, rate))
+        key = jax.random.fold_in(jax.random.fold_in(key, len(round_.failures)), round_.number)
+        failures = (*round_.failures, (key, self.probability))
+        return self.inner.mix(tree, memory, round_._replace(failures=failures))
 
 
 def as_mixer(mixer: Any) -> Mixer:

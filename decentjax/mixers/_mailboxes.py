@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ import numpy as np
 import optax
 
 from decentjax import windows
-from decentjax._checks import integer
+from decentjax._checks import integer, warn
 from decentjax._trees import PyTree, displacement, select, wide_zeros, widen
 from decentjax.collectives import axis_for, neighbors, require_topology, sum_over_links
 from decentjax.mixers._every import Period
 from decentjax.mixers._gossip import traits_on
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Traits
+from decentjax.mixers._mixer import Mixer, Traits
+from decentjax.mixers._round import Mixed, Round
 from decentjax.topology import Topology
 from decentjax.windows import layout, routes
 
@@ -45,7 +45,7 @@ class Mail(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mailboxes(BuiltIn):
+class Mailboxes(Mixer):
     topology: Topology
     period: Period
     #: These two are functions of the exchange and the rank.
@@ -56,44 +56,44 @@ class Mailboxes(BuiltIn):
     links: Topology | None
 
     def __repr__(self) -> str:
-        return "win_put"
+        return f"the mailboxes of {self.topology.name}"
 
     @property
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         return traits_on(self.topology)
 
-    def _memory(self, tree: PyTree) -> Mail:
+    def memory(self, tree: PyTree) -> Mail:
         boxes = None if self.links is None else windows.create(tree, self.topology).mailboxes
         history = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.depth, *x.shape)), tree)
         filled = jnp.zeros((), bool) if self.depth or self.links is not None else None
         return Mail(boxes, history if self.depth else None, filled)
 
-    def _apply(self, tree: PyTree, mail: Mail, this: Round) -> tuple[PyTree, Mail]:
-        this.refuse(self, "mix_active=", "mix_weights=")
-        topology, axis = self.topology, axis_for(self.topology, this.axis)
+    def mix(self, tree: PyTree, mail: Mail, round_: Round) -> tuple[Mixed, Mail]:
+        round_.refuse(self, "mix_active", "mix_weights")
+        topology, axis = self.topology, axis_for(self.topology, round_.axis)
 
-        def exchange(turn: jax.Array, carry: tuple[PyTree, Mail]) -> tuple[PyTree, Mail]:
+        def exchange(number: jax.Array, carry: tuple[PyTree, Mail]) -> tuple[PyTree, Mail]:
             sent, mail = tree, carry[1]
             if self.depth:
-                age = jnp.clip(self.delay(turn, axis.rank()), 0, self.depth)
+                age = jnp.clip(self.delay(number, axis.rank()), 0, self.depth)
                 copies = jax.tree.map(lambda x, old: jnp.concat([x[None], old]), tree, mail.history)
                 sent = jax.tree.map(lambda x: x[age], copies)
                 mail = mail._replace(history=jax.tree.map(lambda x: x[:-1], copies))
             if self.links is None:
-                given = neighbors(topology, turn, axis_name=axis).weights.sum()
-                shift = sum_over_links(sent, topology, turn, axis)
+                given = neighbors(topology, number, axis_name=axis).weights.sum()
+                shift = sum_over_links(sent, topology, number, axis)
                 return optax.tree.add_scale(shift, given, displacement(tree, sent)), mail
             window = dataclasses.replace(windows.create(tree, topology), mailboxes=mail.mailboxes)
-            sends = self.send(turn, axis.rank())
-            window = windows.put(window, sent, turn, send=sends, links=self.links, axis_name=axis)
-            mixed, window = windows.update(window, widen(tree), turn, axis_name=axis)
+            sends = self.send(number, axis.rank())
+            window = windows.put(window, sent, number, send=sends, links=self.links, axis_name=axis)
+            mixed, window = windows.update(window, widen(tree), number, axis_name=axis)
             return displacement(tree, mixed), mail._replace(mailboxes=window.mailboxes)
 
         if mail.filled is not None:
-            mail = select(mail.filled, mail, self._memory(tree))
+            mail = select(mail.filled, mail, self.memory(tree))
             mail = mail._replace(filled=jnp.ones_like(mail.filled))
-        shift, mail = self.period.run(this.turn, exchange, (wide_zeros(tree), mail), axis)
-        return this.result(tree, shift), mail
+        shift, mail = self.period.run(round_.number, exchange, (wide_zeros(tree), mail), axis)
+        return Mixed(tree, shift=shift), mail
 
 
 def _table(name: str, value: Any, n: int, kinds: str, what: str) -> np.ndarray:
@@ -167,16 +167,15 @@ def mailboxes(
         if not np.isin(table, (0, 1)).all():
             raise ValueError(f"send says for each worker whether it sends; got {send!r}.")
         if fault := _unwritten(topology, links, table.astype(bool)):
-            warnings.warn(f"win_put: with this send, {fault}.", stacklevel=3)
+            warn(f"win_put: with this send, {fault}.")
         send = _look_up(table.astype(bool))
     delay, depth = _delays(delay, max_delay, topology.size)
     boxes = layout(topology)
     if keeps_mail and boxes.slots > max(_MANY_MAILBOXES, 4 * len(boxes.links) / topology.size):
-        warnings.warn(
+        warn(
             f"win_put: with send= or links=, every worker of {topology.name} keeps {boxes.slots} "
             "copies of the model, as many as the largest degree. Use a graph of even degree, or "
-            "dj.neighbor_average with mix_active=, which keeps none.",
-            stacklevel=3,
+            "dj.neighbor_average with mix_active=, which keeps none."
         )
 
     return Mailboxes(topology, period, send, delay, depth, links if keeps_mail else None)

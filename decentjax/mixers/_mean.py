@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from decentjax import collectives
 from decentjax._checks import integer
 from decentjax._trees import PyTree, cast_like, displacement, select, wide_zeros, widen
 from decentjax.collectives import (
@@ -17,15 +18,40 @@ from decentjax.collectives import (
     gather_chunks,
     mean_of_rows,
     model_is_sharded,
+    scatter_mean,
     steady_mean,
     to_chunks,
     weighted,
     weighted_mean,
 )
 from decentjax.compression import Compressor
-from decentjax.mixers._increments import machines, require_contraction
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Traits, checked_mixer
-from decentjax.mixers._progress import CompressedAverage
+from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._round import Mixed, Round
+
+
+def machines(axis: Axis, local_size: int) -> tuple[Axis, Axis]:
+    """The axes within a machine, and across the machines."""
+    require_whole_machines(axis.size, local_size)
+    return axis.within(local_size), axis.across(local_size)
+
+
+def require_whole_machines(n: int, local_size: int) -> int:
+    """The number of machines."""
+    if n % local_size:
+        raise ValueError(
+            f"local_size is the number of workers on each machine, so it must divide the number "
+            f"of workers, {n}; got {local_size}."
+        )
+    return n // local_size
+
+
+def exact_mean(tree: PyTree, axis: Axis, local_size: int) -> PyTree:
+    """The mean. Each worker of a machine carries one chunk of it, so that it leaves only once."""
+    within, across = machines(axis, local_size)
+    if within.size == 1 or across.size == 1:
+        return collectives.mean(tree, axis_name=axis)
+    chunks = collectives.mean(scatter_mean(tree, within), axis_name=across)
+    return gather_chunks(chunks, tree, within)
 
 
 def own_chunk(tree: PyTree, local_size: int) -> PyTree:
@@ -34,19 +60,19 @@ def own_chunk(tree: PyTree, local_size: int) -> PyTree:
 
 
 def _by_machine(
-    tree: PyTree, memory: Any, this: Round, local_size: int, between: Mixer | None
+    tree: PyTree, memory: Any, round_: Round, local_size: int, between: Mixer | None
 ) -> tuple[PyTree, Any]:
     """Each worker of a machine averages one chunk, and mixes it with the other machines.
 
-    All is reckoned from one worker's values, so that rounding errors are as small as the workers'
-    differences, and not as the values.
+    Returns what the round wants, and the memory. The sums are of offsets from one worker's values,
+    so that rounding errors scale with the workers' differences, and not with the values.
     """
-    within, across = machines(this.axis, local_size)
+    within, across = machines(round_.axis, local_size)
     rows = widen(all_to_all(jax.tree.map(lambda x: to_chunks(x, local_size), tree), within))
     first: Any = 0
     active = shares = None
-    if this.active is not None:
-        shares = all_gather(this.active, within)
+    if round_.active is not None:
+        shares = all_gather(round_.active, within)
         first, active = jnp.argmax(shares), shares.mean()
 
     def centre(offsets: jax.Array) -> jax.Array:
@@ -57,22 +83,23 @@ def _by_machine(
     offsets = jax.tree.map(lambda x: x - x[first], rows)
     centres = jax.tree.map(centre, offsets)
     chunks = cast_like(jax.tree.map(lambda x, c: x[first] + c, rows, centres), tree)
-    result = chunks if this.whole else wide_zeros(chunks)
+    result = chunks if round_.wants_value else wide_zeros(chunks)
     if between is not None:
-        result, memory = between._apply(
-            chunks, memory, this._replace(axis=across, active=active, near=None)
+        mixed, memory = between.mix(
+            chunks, memory, round_._replace(axis=across, active=active, near=None)
         )
-    if this.whole:
+        result = round_.wanted(mixed)
+    if round_.wants_value:
         return gather_chunks(result, tree, within), memory
     shifts = jax.tree.map(lambda c, x, far: (c - x) + far, centres, offsets, result)
     shifts = all_to_all(cast_like(shifts, tree), within)
     return widen(jax.tree.map(from_chunks, shifts, tree)), memory
 
 
-def _if_active(result: PyTree, tree: PyTree, this: Round) -> PyTree:
-    if this.active is None:
-        return result
-    return select(this.active > 0, result, tree if this.whole else wide_zeros(tree))
+def _if_active(result: PyTree, tree: PyTree, round_: Round) -> Mixed:
+    if round_.active is not None:
+        result = select(round_.active > 0, result, tree if round_.wants_value else wide_zeros(tree))
+    return round_.mixed(tree, result)
 
 
 def _shift_to_mean(tree: PyTree, axis: Axis, weight: jax.Array | None) -> PyTree:
@@ -82,54 +109,63 @@ def _shift_to_mean(tree: PyTree, axis: Axis, weight: jax.Array | None) -> PyTree
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mean(BuiltIn):
-    _traits = Traits(equalizes=True)
+class Mean(Mixer):
+    traits = Traits(equalizes=True)
 
     def __repr__(self) -> str:
         return "mean()"
 
-    def _apply(self, tree: PyTree, memory: None, this: Round) -> tuple[PyTree, None]:
-        this.refuse(self, "mix_weights=")
-        if this.failures:
-            works = this.works(this.axis.rank()).astype(jnp.float32)
-            this = this._replace(active=works if this.active is None else works * this.active)
-        if this.whole:
-            result = steady_mean(tree, this.axis, this.active, this.near)
-        elif model_is_sharded():
-            result = _shift_to_mean(tree, this.axis, this.active)
-        else:
-            result, _ = _by_machine(tree, None, this, this.axis.size, None)
-        return _if_active(result, tree, this), None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return mean, ()
 
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
-        if rate is not None:
+    def mix(self, tree: PyTree, memory: None, round_: Round) -> tuple[Mixed, None]:
+        round_.refuse(self, "mix_weights")
+        if round_.failures:
+            works = round_.link_works(round_.axis.rank()).astype(jnp.float32)
+            round_ = round_._replace(
+                active=works if round_.active is None else works * round_.active
+            )
+        if round_.wants_value:
+            result = steady_mean(tree, round_.axis, round_.active, round_.near)
+        elif model_is_sharded():
+            result = _shift_to_mean(tree, round_.axis, round_.active)
+        else:
+            result, _ = _by_machine(tree, None, round_, round_.axis.size, None)
+        return _if_active(result, tree, round_), None
+
+    def compressed(self, compressor: Compressor, consensus_rate: Any) -> Mixer:
+        from decentjax.mixers._compressed import CompressedAverage
+
+        if consensus_rate is not None:
             raise ValueError("consensus_rate is for gossip. A compressed mean takes whole steps.")
-        require_contraction(compressor)
         return CompressedAverage(compressor)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Hierarchical(BuiltIn):
-    mixer: Mixer
+class Hierarchical(Wrapper):
+    inner: Mixer
     local_size: int
 
     def __repr__(self) -> str:
-        return f"hierarchical({self.mixer!r}, {self.local_size})"
+        return f"hierarchical({self.inner!r}, {self.local_size})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return hierarchical, (self.inner, self.local_size)
 
     @property
-    def _traits(self) -> Traits:
-        return self.mixer._traits._replace(equalizes=True)
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(equalizes=True)
 
-    def _memory(self, tree: PyTree) -> Any:
-        return self.mixer._memory(own_chunk(tree, self.local_size))
+    def memory(self, tree: PyTree) -> Any:
+        return self.inner.memory(own_chunk(tree, self.local_size))
 
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
-        this.refuse(self, "mix_weights=")
-        result, memory = _by_machine(tree, memory, this, self.local_size, self.mixer)
-        return _if_active(result, tree, this), memory
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
+        round_.refuse(self, "mix_weights")
+        result, memory = _by_machine(tree, memory, round_, self.local_size, self.inner)
+        return _if_active(result, tree, round_), memory
 
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
-        return dataclasses.replace(self, mixer=self.mixer._compressed(compressor, rate))
+    def merges(self, number: Any, memory: Any) -> Any:
+        return True  # Each machine takes its mean, whatever passes between machines.
 
 
 def mean() -> Mixer:

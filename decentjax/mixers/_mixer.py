@@ -1,135 +1,73 @@
-"""The interface of a mixer, and how rules and wrappers call one."""
+"""The contract of a mixer, which the built-in ones and a user's are written against."""
 
-import abc
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._trees import (
-    PyTree,
-    cast_like,
-    displacement,
-    new_count,
-    require_floating,
-    widen,
-)
-from decentjax.collectives import WORKERS, Axis, AxisName, resolve, vary_like
+from decentjax._trees import PyTree, cast_like, new_count, require_floating, shifted, widen
+from decentjax.collectives import WORKERS, AxisName, resolve, vary_like
 from decentjax.compression import Compressor
+from decentjax.mixers._round import Mixed, Round
 from decentjax.topology import Topology
-
-_CURES = {
-    "mix_active=": "Leave it out, or use gossip on a graph of low degree or an exact mean.",
-    "mix_weights=": "It is a row of one topology's matrix, so use gossip on that topology.",
-    "unreliable": "Use gossip on a graph of low degree, or an exact mean.",
-}
 
 
 class Traits(NamedTuple):
-    """All that a rule needs to know of its mixer."""
-
-    #: Whether the shifts sum to zero over the workers; None if that is not certain.
-    keeps_mean: bool | None = True
-    symmetric: bool = True
-    #: Whether values travel as they are.
-    exact: bool = True
-    #: Whether workers who agree stay as they are. A push mixer moves them.
-    keeps_agreement: bool = True
-    #: Whether every round is the same map.
-    static: bool = True
-    #: The compressor's.
-    fidelity: float = 1.0
-    #: Whether calling the mixer gives workers the same bits, which adding its shift doesn't.
-    equalizes: bool = False
-    #: The steps from one round to the next, at most; None for a schedule.
-    every: Any = 1
-    #: The steps by which a shift is late, at most.
-    delay: int = 0
-    #: Whether some leaves are treated otherwise than others.
-    by_leaf: bool = False
-    #: The graphs that it mixes over.
-    topologies: tuple[Topology, ...] = ()
-
-
-class Round(NamedTuple):
-    """What one exchange depends on, besides the values and the mixer's memory."""
-
-    #: How many rounds the mixer has made before.
-    turn: Any
-    axis: Axis
-    #: optax's extra arguments.
-    extra: dict[str, Any]
-    #: How many workers this one stands for, as a share: 0 if inactive. None if all are active.
-    active: jax.Array | None = None
-    #: A random key and a probability for each way in which links fail.
-    failures: tuple[tuple[jax.Array, Any], ...] = ()
-    #: Values near the tree's that the workers may share, such as an anchor.
-    near: PyTree = None
-    #: The tree before this step's update, where the rule mixes after it.
-    start: PyTree = None
-    #: Whether the mixed tree is wanted, and not the shift.
-    whole: bool = False
-    #: Whether the tree is there before this step's gradient, and its mix has to wait for that.
-    ahead: bool = False
-
-    @classmethod
-    def of(cls, turn: Any, axis: Axis, extra: dict[str, Any]) -> "Round":
-        active = extra.get("mix_active")
-        if active is not None:
-            if jnp.shape(active) != ():
-                raise ValueError(
-                    "mix_active must be one boolean, this worker's own, but has shape "
-                    f"{jnp.shape(active)}. Index an array of all workers' with dj.rank()."
-                )
-            active = axis.vary(jnp.asarray(active).astype(bool).astype(jnp.float32))
-        return cls(turn, axis, extra, active)
-
-    @property
-    def weights(self) -> Any:
-        return self.extra.get("mix_weights")
-
-    def refuse(self, who: Any, *names: str) -> None:
-        """Raise if any of these keys of `_CURES` was asked for."""
-        asked = {
-            "mix_active=": self.active is not None,
-            "mix_weights=": self.weights is not None,
-            "unreliable": bool(self.failures),
-        }
-        for name in names:
-            if asked[name]:
-                raise ValueError(f"{who} can't honour {name.rstrip('=')}. {_CURES[name]}")
-
-    def works(self, peer: jax.Array) -> jax.Array:
-        """Whether the link between this worker and `peer` works. Both ends get the same answer."""
-        rank, works = self.axis.rank(), jnp.ones((), bool)
-        for key, probability in self.failures:
-            key = jax.random.fold_in(key, jnp.minimum(rank, peer))
-            key = jax.random.fold_in(key, jnp.maximum(rank, peer))
-            works &= jax.random.uniform(key, dtype=jnp.float32) >= probability
-        return works
-
-    def result(self, tree: PyTree, shift: PyTree) -> PyTree:
-        """Whichever is wanted of the shift and the mixed tree."""
-        return shifted(tree, shift) if self.whole else shift
-
-
-def shifted(tree: PyTree, shift: PyTree) -> PyTree:
-    return cast_like(optax.tree.add(widen(tree), shift), tree)
-
-
-class Mixer(abc.ABC):
-    """Says with whom a worker averages, how often, how late and in how many bits.
-
-    A mixer holds settings only. To make your own, subclass this and write `shift`, and `init` if
-    it has a state. Then set the attributes that hold for it: the rules check them.
+    """All that a rule needs to know of its mixer.
 
     Attributes:
       keeps_mean: whether the shifts sum to zero over the workers; None if that is not certain.
       symmetric: whether two workers always give each other the same weight.
       exact: whether values travel uncompressed.
+      keeps_agreement: whether workers who agree stay as they are. A push mixer moves them.
+      static: whether every round is the same map.
+      fidelity: that of the compressor, or 1.
+      equalizes: whether the mixed tree has the same bits on several workers, as a mean's has.
+      every: the most steps from one round to the next; None for a schedule.
+      delay: the most steps by which a shift is late.
+      by_leaf: whether some leaves are treated otherwise than others.
+      topologies: the graphs that it mixes over.
+      unstated: the traits that a mixer of your own, or one inside it, has not stated. A rule that
+        depends on one of them refuses the mixer.
+
+    >>> dj.mixers.every(dj.mixers.mean(), 8, delay=2).traits.delay
+    2
+    """
+
+    keeps_mean: bool | None = True
+    symmetric: bool = True
+    exact: bool = True
+    keeps_agreement: bool = True
+    static: bool = True
+    fidelity: float = 1.0
+    equalizes: bool = False
+    every: Any = 1
+    delay: int = 0
+    by_leaf: bool = False
+    topologies: tuple[Topology, ...] = ()
+    unstated: frozenset[str] = frozenset()
+
+
+class MixerState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    memory: Any
+
+
+class Mixer:
+    """Says with whom a worker averages, how often, how late and in how many bits.
+
+    A mixer holds settings only. The built-in ones write `mix`, and `memory` if they keep any, and
+    the other methods follow from those. A subclass may write `shift` and `init` instead. For a
+    mixer around another, subclass `Wrapper`.
+
+    State the `Traits` that hold for it as attributes of the same names, or override `traits`. By
+    default a mixer is taken to be exact and not symmetric, and `keeps_mean`, `every` and `delay`
+    are unstated. One that writes only `shift`, and so has no state, mixes on every step at once.
+
+    Attributes:
       extra_args: which of "mix_active" and "mix_weights" your `shift` honours. The others are
-        refused.
+        refused. In `mix`, call `Round.refuse` yourself.
 
     >>> class Halfway(dj.mixers.Mixer):
     ...     keeps_mean = symmetric = True
@@ -141,16 +79,69 @@ class Mixer(abc.ABC):
     [1.0, 3.0]
     """
 
-    keeps_mean: bool | None = None
-    symmetric: bool = False
-    exact: bool = True
     extra_args: tuple[str, ...] = ()
+
+    @property
+    def traits(self) -> Traits:
+        """What the rules check. Each trait can also be read as an attribute."""
+        is_stateless = self._writes("shift") and not self._writes("init")
+        unstated = {"keeps_mean"} if is_stateless else {"keeps_mean", "every", "delay"}
+        equalizes = self._writes("__call__")
+        return self._with_stated(
+            Traits(None, symmetric=False, equalizes=equalizes, unstated=frozenset(unstated))
+        )
+
+    # What rules and wrappers call. They hand a mixer the number of its round, so that a state has
+    # one count however deep its mixer is, and outlasts a new period or graph.
+
+    def memory(self, tree: PyTree) -> Any:
+        """What the mixer keeps between rounds, for trees like `tree`. It uses no collective."""
+        return self.init(tree) if self._writes("shift") else None
+
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
+        """Make one round.
+
+        Args:
+          tree: this worker's pytree of floating arrays.
+          memory: from `memory`, or from the last round.
+          round_: its number, its workers, and what the rule asks for.
+
+        Returns:
+          The result, and the new memory.
+        """
+        if not self._writes("shift"):
+            raise TypeError(f"{type(self).__name__} must have a method mix, or a method shift.")
+        unheard = [name for name in ("mix_active", "mix_weights") if name not in self.extra_args]
+        round_.refuse(self, "unreliable", *unheard)
+        axis, extra = round_.axis, round_.extra
+        if round_.active is not None:
+            extra = extra | {"mix_active": round_.active > 0}
+        name = axis.names if axis.size == axis.world else axis
+        method = self if round_.wants_value else self.shift
+        result, new = method(tree, memory, axis_name=name, **extra)
+        result = result if round_.wants_value else cast_like(result, widen(tree))
+        return round_.mixed(tree, result), cast_like(new, memory)
+
+    def merges(self, number: Any, memory: Any) -> Any:
+        """Whether the round of that number merges anything."""
+        return self.due(memory) if self._writes("shift") else True
+
+    def compressed(self, compressor: Compressor, consensus_rate: Any) -> "Mixer":
+        """This mixer with compressed messages, for `dj.mixers.compressed`."""
+        raise TypeError(
+            f"compressed can't put its messages through {self!r}. It takes gossip or mean, alone "
+            "or inside every, hierarchical, unreliable, partition or a Wrapper."
+        )
+
+    # For using a mixer on its own. Its state counts the rounds.
 
     def init(self, tree: PyTree) -> Any:
         """The state for mixing trees like `tree`. It uses no collective."""
-        return None
+        if self._writes("shift"):
+            return None
+        require_floating(tree, repr(self), "Cast it, or leave it out of the tree.")
+        return MixerState(new_count(), self.memory(jax.tree.map(jnp.asarray, tree)))
 
-    @abc.abstractmethod
     def shift(
         self, tree: PyTree, state: Any, axis_name: AxisName = WORKERS, **extra: Any
     ) -> tuple[PyTree, Any]:
@@ -165,99 +156,97 @@ class Mixer(abc.ABC):
         Returns:
           The shift, a tree like `tree`, and the new state.
         """
+        return self._counted_round(tree, state, axis_name, extra, wants_value=False)
 
     def __call__(
         self, tree: PyTree, state: Any, axis_name: AxisName = WORKERS, **extra: Any
     ) -> tuple[PyTree, Any]:
         """The mixed tree, `tree + shift`, and the new state. A mean gives all the same bits."""
+        if not self._writes("shift"):
+            return self._counted_round(tree, state, axis_name, extra, wants_value=True)
         shift, state = self.shift(tree, state, axis_name=axis_name, **extra)
         return shifted(tree, shift), state
 
     def due(self, state: Any) -> Any:
         """Whether the next call merges anything."""
-        return True
+        return True if self._writes("shift") else self.merges(state.count, state.memory)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Traits._fields:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.traits, name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    # Rules and wrappers go through the methods below. They hand a mixer the number of its round,
-    # so a state has one count however deep its mixer is, and outlasts a new period or graph. What
-    # else a mixer keeps is its *memory*.
+    def _writes(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Mixer, method)
 
-    @property
-    def _traits(self) -> Traits:
-        equalizes = type(self).__call__ is not Mixer.__call__
-        return Traits(self.keeps_mean, self.symmetric, self.exact, equalizes=equalizes)
+    def _with_stated(self, traits: Traits) -> Traits:
+        """`traits`, with those that this mixer has as attributes."""
+        stated = {name: getattr(self, name) for name in set(Traits._fields) & set(dir(self))}
+        return traits._replace(unstated=traits.unstated.difference(stated))._replace(**stated)
 
-    def _memory(self, tree: PyTree) -> Any:
-        return self.init(tree)
-
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
-        """`this.result` of the round, and the new memory."""
-        unheard = [f"{n}=" for n in ("mix_active", "mix_weights") if n not in self.extra_args]
-        this.refuse(self, "unreliable", *unheard)
-        axis, extra = this.axis, this.extra
-        if this.active is not None:
-            extra = extra | {"mix_active": this.active > 0}
-        name = axis.names if axis.size == axis.world else axis
-        result, new = (self if this.whole else self.shift)(tree, memory, axis_name=name, **extra)
-        return cast_like(result, tree if this.whole else widen(tree)), cast_like(new, memory)
-
-    def _due(self, turn: Any, memory: Any) -> Any:
-        return self.due(memory)
-
-    def _compressed(self, compressor: Compressor, rate: Any) -> "Mixer":
-        raise TypeError(
-            f"compressed can't put its messages through {self!r}. It takes gossip or mean, alone "
-            "or inside every, hierarchical, unreliable or partition."
-        )
-
-
-class MixerState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    memory: Any
-
-
-class BuiltIn(Mixer):
-    """A mixer that is written as the private methods, from which the public ones follow."""
-
-    keeps_mean = property(lambda self: self._traits.keeps_mean)
-    symmetric = property(lambda self: self._traits.symmetric)
-    exact = property(lambda self: self._traits.exact)
-
-    def init(self, tree: PyTree) -> MixerState:
-        require_floating(tree, repr(self), "Cast it, or leave it out of the tree.")
-        return MixerState(new_count(), self._memory(jax.tree.map(jnp.asarray, tree)))
-
-    def shift(
-        self, tree: PyTree, state: MixerState, axis_name: AxisName = WORKERS, **extra: Any
-    ) -> tuple[PyTree, MixerState]:
-        return self._step(tree, state, axis_name, extra, whole=False)
-
-    def __call__(
-        self, tree: PyTree, state: MixerState, axis_name: AxisName = WORKERS, **extra: Any
-    ) -> tuple[PyTree, MixerState]:
-        return self._step(tree, state, axis_name, extra, whole=True)
-
-    def due(self, state: MixerState) -> Any:
-        return self._due(state.count, state.memory)
-
-    def _step(
-        self, tree: PyTree, state: Any, axis_name: AxisName, extra: dict[str, Any], whole: bool
+    def _counted_round(
+        self, tree: PyTree, state: Any, axis_name: AxisName, extra: Any, wants_value: bool
     ) -> tuple[PyTree, MixerState]:
         if not isinstance(state, MixerState):
             raise TypeError(f"state must come from mixer.init(tree), got {type(state).__name__}.")
         require_floating(tree, repr(self), "Cast it, or leave it out of the tree.")
-        this = Round.of(state.count, resolve(axis_name), extra)._replace(whole=whole)
-        result, memory = self._apply(jax.tree.map(jnp.asarray, tree), state.memory, this)
+        round_ = Round.of(state.count, resolve(axis_name), extra)._replace(wants_value=wants_value)
+        mixed, memory = self.mix(jax.tree.map(jnp.asarray, tree), state.memory, round_)
         new = MixerState(optax.safe_increment(state.count), cast_like(memory, state.memory))
-        return this.axis.vary(result), vary_like(new, state)
+        return round_.axis.vary(round_.wanted(mixed)), vary_like(new, state)
 
-    def _memory(self, tree: PyTree) -> Any:
-        return None
 
-    def _due(self, turn: Any, memory: Any) -> Any:
-        return True
+class Wrapper(Mixer):
+    """The base of a mixer around another. All that it doesn't override passes through.
+
+    Override `mix`, and `memory` if you keep more than `inner` does. State the traits that you
+    change as attributes, or override `traits`.
+
+    Args:
+      inner: the mixer inside.
+
+    >>> class Lazy(dj.mixers.Wrapper):
+    ...     def mix(self, tree, memory, round_):
+    ...         mixed, memory = self.inner.mix(tree, memory, round_)
+    ...         return dj.mixers.Mixed(tree, shift=optax.tree.scale(0.5, mixed.shift)), memory
+    >>> Lazy(dj.mixers.every(dj.mixers.mean(), 8)).traits.every
+    8
+    """
+
+    def __init__(self, inner: Mixer) -> None:
+        self.inner = checked_mixer(inner)
+
+    def __init_subclass__(cls) -> None:
+        for method, instead in {"shift": "mix", "__call__": "mix", "init": "memory"}.items():
+            if getattr(cls, method) is not getattr(Mixer, method):
+                raise TypeError(
+                    f"{cls.__name__} overrides {method}, which the rules don't call on a Wrapper. "
+                    f"Override {instead}, and {method} follows from it."
+                )
+
+    @property
+    def traits(self) -> Traits:
+        return self._with_stated(self.inner.traits)
+
+    def memory(self, tree: PyTree) -> Any:
+        return self.inner.memory(tree)
+
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
+        return self.inner.mix(tree, memory, round_)
+
+    def merges(self, number: Any, memory: Any) -> Any:
+        return self.inner.merges(number, memory)
+
+    def compressed(self, compressor: Compressor, consensus_rate: Any) -> Mixer:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), inner=self.inner.compressed(compressor, consensus_rate))
+        return copy
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.inner!r})"
 
 
 def checked_mixer(mixer: Any) -> Mixer:
@@ -269,30 +258,8 @@ def checked_mixer(mixer: Any) -> Mixer:
     return mixer
 
 
-def traits_of(mixer: Mixer) -> Traits:
-    return mixer._traits
-
-
-def memory_for(mixer: Mixer, tree: PyTree) -> Any:
-    return mixer._memory(tree)
-
-
-def shift_of(mixer: Mixer, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
-    """The shift and the new memory. These shifts sum to zero as closely as floats can."""
-    return mixer._apply(tree, memory, this._replace(whole=False))
-
-
-def move(mixer: Mixer, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, PyTree, Any]:
-    """The mixed tree, the way there, and the new memory."""
-    if mixer._traits.equalizes:
-        mixed, memory = mixer._apply(tree, memory, this._replace(whole=True))
-        return mixed, displacement(tree, mixed), memory
-    shift, memory = shift_of(mixer, tree, memory, this)
-    return shifted(tree, shift), shift, memory
-
-
-class Together(tuple[PyTree, ...]):
-    """Several trees like the parameters that travel as one, each labelled as the parameters are."""
-
-
-jax.tree_util.register_pytree_node(Together, lambda x: (x, None), lambda _, parts: Together(parts))
+def move(mixer: Mixer, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
+    """A round for a rule that goes to the mixed tree. After a mean, workers have the same bits."""
+    equalizes = mixer.traits.equalizes
+    mixed, memory = mixer.mix(tree, memory, round_._replace(wants_value=equalizes))
+    return Mixed(tree, value=mixed.value) if equalizes else mixed, memory

@@ -1,38 +1,78 @@
-"""What the rules ask of their mixers, checked when a transformation is built."""
+"""What a rule asks of its mixer, checked when the transformation is built."""
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csgraph
 
-from decentjax.collectives import Axis
-from decentjax.mixers._gossip import as_mixer
-from decentjax.mixers._mixer import Mixer, Round, Traits, traits_of
-from decentjax.topology import Topology, column_stochastic
+from decentjax._checks import warn
+from decentjax.mixers._mixer import Mixer, Traits
+from decentjax.topology import Topology
 
-# From `warn` here to the user's line: the check, the transformation's factory, the user.
-_USER = 3
 #: `drives_apart` follows so many steps, and takes a longer period for this one.
 _STEPS, _LONGEST_PERIOD = 2000, 100
 
 
-def _warn_if_disconnected(name: str, traits: Traits) -> None:
-    if not all(topology.is_connected for topology in traits.topologies):
-        warnings.warn(
-            f"{name}: the topology is disconnected, so some workers never learn from the data of "
-            "others. Add links between its parts.",
-            stacklevel=_USER + 1,
-        )
+class Needs(NamedTuple):
+    """What a rule asks of its mixer's `Traits`. `dj.rule` refuses a mixer that falls short.
+
+    Unless it `pushes`, every rule needs a mixer that leaves workers who agree as they are.
+
+    Attributes:
+      keeps_mean: the rule adds up its shifts, so they must sum to zero over the workers.
+      fixed_period: the rule reads `traits.every`, which must be a number.
+      no_delay: the rule applies only part of a shift, or can't bear a late one.
+      exact: the rule can't bear compression.
+      pushes: the rule moves mass and weight alike, as push-sum does. It needs a mixer that keeps
+        the mean, is exact and undelayed, and treats all leaves alike.
+
+    >>> dj.mixers.Needs(no_delay=True).check("my rule", dj.mixers.mean())
+    """
+
+    keeps_mean: bool = False
+    fixed_period: bool = False
+    no_delay: bool = False
+    exact: bool = False
+    pushes: bool = False
+
+    def check(self, name: str, mixer: Mixer) -> None:
+        """Raise a `ValueError`, or warn, if `mixer` doesn't suit the rule called `name`."""
+        traits = mixer.traits
+        depends_on = {
+            "keeps_mean": self.keeps_mean or self.pushes,
+            "every": self.fixed_period,
+            "delay": self.fixed_period or self.no_delay or self.pushes,
+        }
+        if unstated := [trait for trait in sorted(traits.unstated) if depends_on.get(trait)]:
+            raise ValueError(
+                f"{name} depends on traits that {mixer!r} has not stated: {', '.join(unstated)}. "
+                "Set them as attributes of the mixer (see dj.mixers.Traits). If it is around "
+                "another mixer, subclass dj.mixers.Wrapper, which passes that one's traits on."
+            )
+        if self.pushes:
+            _check_pushing(name, mixer)
+        else:
+            _check_averaging(name, mixer, self.keeps_mean)
+        if self.fixed_period and traits.every is None:
+            raise ValueError(f"{name} needs a fixed period, but {mixer!r} has a schedule.")
+        if (self.no_delay and traits.delay) or (self.exact and not traits.exact):
+            kind = ", ".join(["exact"] * self.exact + ["undelayed"] * self.no_delay)
+            raise ValueError(
+                f"{name} needs an {kind} mixer, and may diverge with {mixer!r}. To send less, mix "
+                "more rarely, with dj.mixers.every. dj.neighbor_average takes any mixer."
+            )
+        if not all(topology.is_connected for topology in traits.topologies):
+            warn(
+                f"{name}: the topology is disconnected, so some workers never learn from the data "
+                "of others. Add links between its parts."
+            )
 
 
-def averaging(name: str, topology: Any, *, keep_mean: bool = False) -> Mixer:
-    """A mixer that leaves agreement alone. With `keep_mean`, the rule adds up its shifts."""
-    mixer = as_mixer(topology)
-    traits = traits_of(mixer)
+def _check_averaging(name: str, mixer: Mixer, needs_mean: bool) -> None:
+    traits = mixer.traits
     if not traits.keeps_agreement:
         raise ValueError(
             f"{name} needs a topology whose rows sum to 1, but only the columns of {mixer!r} do. "
@@ -42,32 +82,25 @@ def averaging(name: str, topology: Any, *, keep_mean: bool = False) -> Mixer:
         "Use doubly stochastic weights, symmetric ones where links fail or are clipped, or "
         "dj.push_sum or dj.push_diging on this graph."
     )
-    if traits.keeps_mean is None and keep_mean:
-        warnings.warn(
+    if traits.keeps_mean is None and needs_mean:
+        warn(
             f"{name} adds up whatever changes the workers' mean, and {mixer!r} doesn't promise to "
-            "keep it, so training may drift from the optimum. Use dj.neighbor_average with it. (A "
-            "mixer of your own promises that with keeps_mean = True.)",
-            stacklevel=_USER,
+            "keep it, so training may drift from the optimum. Use dj.neighbor_average with it."
         )
-    elif traits.keeps_mean is False and keep_mean:
+    elif traits.keeps_mean is False and needs_mean:
         raise ValueError(
             f"{name} needs a doubly stochastic topology, but the columns of {mixer!r} don't sum "
             f"to 1. {cure}"
         )
     elif traits.keeps_mean is False:
-        warnings.warn(
+        warn(
             f"{name}: {mixer!r} doesn't preserve the mean (its columns don't sum to 1), so "
-            f"some workers' data counts for more than others'. {cure}",
-            stacklevel=_USER,
+            f"some workers' data counts for more than others'. {cure}"
         )
-    _warn_if_disconnected(name, traits)
-    return mixer
 
 
-def pushing(name: str, topology: Any) -> Mixer:
-    """A mixer that moves mass and weight alike, and loses neither."""
-    mixer = as_mixer(column_stochastic(topology) if isinstance(topology, Topology) else topology)
-    traits = traits_of(mixer)
+def _check_pushing(name: str, mixer: Mixer) -> None:
+    traits = mixer.traits
     if not (traits.keeps_mean and traits.exact) or traits.delay or traits.by_leaf:
         raise ValueError(
             f"{name} needs a mixer that keeps the mean, is exact and undelayed, and treats all "
@@ -89,18 +122,6 @@ def pushing(name: str, topology: Any) -> Mixer:
                 "link needs a path back, and every worker must keep or receive some weight each "
                 "round."
             )
-    _warn_if_disconnected(name, traits)
-    return mixer
-
-
-def mean_keeping_round(name: str, mixer: Mixer, count: Any, axis: Axis, extra: Any) -> Round:
-    this = Round.of(count, axis, extra)
-    if this.active is not None and not traits_of(mixer).symmetric:
-        raise ValueError(
-            f"{name} needs the workers' mean kept, which mix_active does only on a symmetric "
-            f"graph, and {mixer!r} is not one. Use one such as ring(n) or base_graph(n)."
-        )
-    return this
 
 
 def drives_apart(traits: Traits, step: Callable[..., tuple[Any, Any]]) -> bool:
@@ -120,7 +141,7 @@ def drives_apart(traits: Traits, step: Callable[..., tuple[Any, Any]]) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _grows(graph: Topology, every: int, delay: int, step: Callable[..., tuple[Any, Any]]) -> bool:
-    rounds = [graph.sparse(turn) for turn in range(graph.period)]
+    rounds = [graph.sparse(number) for number in range(graph.period)]
     state = np.random.default_rng(0).normal(size=(3, graph.size))  # x, kept, and a snapshot.
     half = every * len(rounds) * math.ceil(_STEPS / 2 / (every * len(rounds)))
     growth = []

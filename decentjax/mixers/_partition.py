@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, wide_zeros
+from decentjax._trees import PyTree, Together, wide_zeros
 from decentjax.compression import Compressor
-from decentjax.mixers._mixer import BuiltIn, Mixer, Round, Together, Traits, checked_mixer
+from decentjax.mixers._mixer import Mixer, Traits, checked_mixer
+from decentjax.mixers._round import Mixed, Round
 
 
 def label_leaves(labels: Any, tree: PyTree) -> list[Hashable]:
@@ -73,20 +74,23 @@ class Fragments:
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Partition(BuiltIn):
+class Partition(Mixer):
     mixers: dict[Any, Mixer | None]
     labels: Any
 
     def __repr__(self) -> str:
         return f"partition({self.mixers!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partition, (self.mixers, self.labels)
+
     @property
     def _used(self) -> dict[Any, Mixer]:
         return {label: mixer for label, mixer in self.mixers.items() if mixer is not None}
 
     @property
-    def _traits(self) -> Traits:
-        parts = [Traits(), *(mixer._traits for mixer in self._used.values())]
+    def traits(self) -> Traits:
+        parts = [Traits(), *(mixer.traits for mixer in self._used.values())]
         periods, keeps_mean = [p.every for p in parts], [p.keeps_mean for p in parts]
         longest: Any = max if all(isinstance(p, int) for p in periods) else jnp.maximum
         return Traits(
@@ -101,6 +105,7 @@ class Partition(BuiltIn):
             delay=max(p.delay for p in parts),
             by_leaf=True,
             topologies=tuple(graph for p in parts for graph in p.topologies),
+            unstated=frozenset(name for p in parts for name in p.unstated),
         )
 
     def _labels(self, tree: PyTree) -> list[Hashable]:
@@ -113,25 +118,30 @@ class Partition(BuiltIn):
                 )
         return labels
 
-    def _memory(self, tree: PyTree) -> dict[Any, Any]:
+    def memory(self, tree: PyTree) -> dict[Any, Any]:
         labels = self._labels(tree)
-        return {label: m._memory(only(tree, labels, label)) for label, m in self._used.items()}
+        return {label: m.memory(only(tree, labels, label)) for label, m in self._used.items()}
 
-    def _apply(self, tree: PyTree, memory: Any, this: Round) -> tuple[PyTree, Any]:
+    def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
         labels, parts, new = self._labels(tree), {}, {}
         for label, mixer in self._used.items():
-            near = None if this.near is None else only(this.near, labels, label)
-            parts[label], new[label] = mixer._apply(
-                only(tree, labels, label), memory[label], this._replace(near=near)
+            near = None if round_.near is None else only(round_.near, labels, label)
+            mixed, new[label] = mixer.mix(
+                only(tree, labels, label), memory[label], round_._replace(near=near)
             )
-        return merged(tree if this.whole else wide_zeros(tree), labels, parts), new
+            parts[label] = round_.wanted(mixed)
+        local = tree if round_.wants_value else wide_zeros(tree)
+        return round_.mixed(tree, merged(local, labels, parts)), new
 
-    def _due(self, turn: Any, memory: Any) -> Any:
-        dues = (mixer._due(turn, memory[label]) for label, mixer in self._used.items())
+    def merges(self, number: Any, memory: Any) -> Any:
+        dues = (mixer.merges(number, memory[label]) for label, mixer in self._used.items())
         return functools.reduce(jnp.logical_or, dues, False)  # type: ignore[arg-type]
 
-    def _compressed(self, compressor: Compressor, rate: Any) -> Mixer:
-        new = {label: mixer._compressed(compressor, rate) for label, mixer in self._used.items()}
+    def compressed(self, compressor: Compressor, consensus_rate: Any) -> Mixer:
+        new = {
+            label: mixer.compressed(compressor, consensus_rate)
+            for label, mixer in self._used.items()
+        }
         return Partition(self.mixers | new, self.labels)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from decentjax._checks import integer
 from decentjax._trees import PyTree, lists_to_arrays
-from decentjax.collectives import model_is_sharded, vary_over, varying_axes
+from decentjax.collectives import largest_under_vmap, model_is_sharded, vary_over, varying_axes
 
 Memory: TypeAlias = dict[str, Any]
 
@@ -93,7 +93,7 @@ class Sorter(abc.ABC):
           running the compiled program. Otherwise the excess is ignored, `state.overflow` counts it,
           and `next_epoch` warns.
         """
-        state = self._checked(state)
+        state = self.checked_state(state)
         grads = jax.tree.map(jnp.asarray, lists_to_arrays(per_example_grads))
         count = self._checked_count(state, grads, count)
         state, grads, count = vary_together((state, grads, count))
@@ -105,11 +105,11 @@ class Sorter(abc.ABC):
 
     def next_epoch(self, state: SorterState) -> SorterState:
         """The state at the start of the next epoch, with its order. This one may be unfinished."""
-        overflow, state = state.overflow, vary_together(self._checked(state))
+        overflow, state = state.overflow, vary_together(self.checked_state(state))
         if not isinstance(overflow, jax.core.Tracer):
             _warn_of(overflow)
         elif not model_is_sharded():
-            most = _largest(overflow)
+            most = largest_under_vmap(overflow)
             lax.cond(most > 0, lambda: jax.debug.callback(_warn_of, most), lambda: None)
         order, memory = self._reorder(state)
         position, overflow = (jnp.zeros_like(state.position, jnp.int32) for _ in range(2))
@@ -126,7 +126,7 @@ class Sorter(abc.ABC):
     def _reorder(self, state: SorterState) -> tuple[jax.Array, Memory]:
         """The next epoch's order, and the memory that it starts with."""
 
-    def _checked(self, state: SorterState) -> SorterState:
+    def checked_state(self, state: SorterState) -> SorterState:
         if np.shape(state.order) != (self.num_examples,):
             raise ValueError(
                 f"This sorter has num_examples={self.num_examples}, but state.order has shape "
@@ -172,19 +172,17 @@ def checked_order(order: Any, size: int) -> jax.Array:
     return jnp.argsort(jnp.argsort(order)) if traced else jnp.asarray(order)
 
 
+def padding_last(state: SorterState, size: jax.Array) -> SorterState:
+    """For a shard of only `size` examples: move the other indices to the end of the order."""
+    order, is_real = state.order, state.order < size
+    places = jnp.where(is_real, jnp.cumsum(is_real), size + jnp.cumsum(~is_real)) - 1
+    return state._replace(order=order.at[places].set(order, unique_indices=True))
+
+
 def vary_together(tree: PyTree) -> PyTree:
     """Make all leaves differ by worker if one does, as a loop under a checked `shard_map` needs."""
     axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
     return jax.tree.map(lambda leaf: vary_over(leaf, axes), tree)
-
-
-@jax.custom_batching.custom_vmap
-def _largest(value: jax.Array) -> jax.Array:
-    """The largest `value` along any `vmap` axes, so that a branch on it stays a branch."""
-    return value
-
-
-_largest.def_vmap(lambda size, is_batched, values: (_largest(values.max()), False))
 
 
 def _warn_of(overflow: Any) -> None:

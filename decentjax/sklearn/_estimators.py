@@ -1,11 +1,13 @@
-"""The estimators: scikit-learn's conventions around `fit`."""
+"""The estimators: scikit-learn's conventions around `fit`.
+
+Pickles of version 0.2 name the classes by this file, so it must stay.
+"""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Self
 
-import cloudpickle
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from scipy.special import softmax
@@ -15,11 +17,11 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from decentjax.damping import Damper
-from decentjax.sklearn import _settings
+from decentjax.sklearn import _pickles, _settings
 from decentjax.sklearn._network import Criterion, Network, network_for
-from decentjax.sklearn._pickles import load_old, up_to_date
 from decentjax.sklearn._settings import PREFIX, Settings
 from decentjax.training import FitResult, fit
+from decentjax.workers import local_row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +109,21 @@ class _Damped(BaseEstimator):
         return hasattr(self, "_progress")
 
     def __getstate__(self) -> dict[str, Any]:
-        # optax transformations and Flax modules hold closures, which plain pickle refuses.
-        return {"cloudpickle": cloudpickle.dumps(super().__getstate__()), "format": 2}
+        attributes = dict(super().__getstate__())
+        if (progress := attributes.get("_progress")) is not None:
+            network, run = progress.network, _pickles.plain_result(progress.result)
+            plain = {"network": (network.module, network.width), "result": run}
+            attributes["_progress"] = vars(progress) | plain
+        return _pickles.dump(attributes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        load = cloudpickle.loads if "format" in state else load_old
-        super().__setstate__(load(state["cloudpickle"]))
+        attributes = _pickles.load(state)
+        if (progress := attributes.get("_progress")) is not None:
+            module, width = progress["network"]
+            network = network_for(module, type(self)._criterion, width, reuse=False)
+            result = _pickles.result_from(progress["result"])
+            attributes["_progress"] = _Progress(**progress | {"network": network, "result": result})
+        super().__setstate__(attributes)
 
     def _result(self) -> FitResult:
         check_is_fitted(self)
@@ -156,14 +167,13 @@ class _Damped(BaseEstimator):
             batch_size = dataclasses.replace(batch_size, dataset_size=progress.dataset_size)
         may_resize = isinstance(batch_size, Damper) and settings.min_workers < settings.max_workers
 
-        transformation = functools.partial(settings.transformation, owner=progress.network.token)
         for stretch in [1] * epochs if may_resize else [epochs]:
             n = settings.workers_for(min(_next_batch_size(batch_size, progress.result), len(X)))
             workers = progress.workers + (n,) * stretch
             result = fit(
                 progress.network,
                 params,
-                transformation(n),
+                settings.transformation(n, progress.network.token),
                 (X, y),
                 batch_size=batch_size,
                 epochs=len(workers),
@@ -172,7 +182,7 @@ class _Damped(BaseEstimator):
                 model_state=model_state,
                 seed=progress.seed,
                 progress=False,
-                resume_from=up_to_date(progress.result, transformation),
+                resume_from=progress.result,
             )
             progress = dataclasses.replace(progress, result=result, workers=workers)
         self._progress = progress
@@ -194,8 +204,10 @@ def _floats(array: np.ndarray, name: str) -> np.ndarray:
 def _next_batch_size(batch_size: int | Damper, result: FitResult | None) -> int:
     if not isinstance(batch_size, Damper):
         return batch_size
-    state = None if result is None else result._ending.damper_state()
-    return int(batch_size(batch_size.init() if state is None else state))
+    state = batch_size.init()
+    for wanted in [] if result is None else result.snapshot.leaves_under("damper", "wanted"):
+        state = state._replace(wanted=local_row(jnp.asarray(wanted)))
+    return int(batch_size(state))
 
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -332,3 +344,7 @@ class DampedRegressor(RegressorMixin, _Damped):
         if first:
             self._target_shape: tuple[int, ...] = y.shape[1:]
         return self
+
+
+# A pickle names a class by its module, so give it the public one.
+DampedClassifier.__module__ = DampedRegressor.__module__ = "decentjax.sklearn"

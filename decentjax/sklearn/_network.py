@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from flax import linen, nnx
 
+from decentjax._nnx import NnxModel
 from decentjax._trees import PyTree
-from decentjax.training import NnxModel, PureLoss
 
 #: One loss an example, from the module's outputs and the targets.
 Criterion: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
@@ -40,20 +40,25 @@ class MLP(linen.Module):
         return dense(self.outputs)(hidden)
 
 
-class Network(PureLoss, abc.ABC):
+class Network(abc.ABC):
     """A module with `width` outputs an example. Called, it is the loss for `fit`.
 
     It equals only itself, so compiled programs are reused for as long as it is.
     """
 
+    #: So `fit` may keep its programs for the next call, and needn't trace again.
+    reads_only_arguments = True
+
     def __init__(self, module: Any, criterion: Criterion, width: int) -> None:
-        self._criterion, self._width = criterion, width
+        self._criterion, self.width = criterion, width
         self._arguments = set(inspect.signature(module.__call__).parameters)
         #: Stands for this network in caches that must not keep its arrays alive.
         self.token = object()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_evaluate"}
+    @property
+    @abc.abstractmethod
+    def module(self) -> Any:
+        """The module as it was given, for `network_for`."""
 
     @abc.abstractmethod
     def __call__(self, params: PyTree, *rest: Any) -> Any: ...
@@ -90,11 +95,11 @@ class Network(PureLoss, abc.ABC):
         return {name: on == training for name, on in _MODES.items() if name in self._arguments}
 
     def _checked(self, outputs: Any, x: Any) -> jax.Array:
-        shape, wanted = getattr(outputs, "shape", None), (len(x), self._width)
-        if shape != wanted and (shape, self._width) != ((len(x),), 1):
+        shape, wanted = getattr(outputs, "shape", None), (len(x), self.width)
+        if shape != wanted and (shape, self.width) != ((len(x),), 1):
             found = f"a {type(outputs).__name__}" if shape is None else f"shape {shape}"
             raise ValueError(
-                f"module must return {self._width} number(s) an example, one for each class or "
+                f"module must return {self.width} number(s) an example, one for each class or "
                 f"target: shape {wanted} for a batch of {len(x)}. It returned {found}."
             )
         return outputs.reshape(wanted).astype(float)
@@ -107,6 +112,10 @@ class LinenNetwork(Network):
     def __init__(self, module: linen.Module, criterion: Criterion, width: int) -> None:
         super().__init__(module, criterion, width)
         self._module = module
+
+    @property
+    def module(self) -> Any:
+        return None if isinstance(self._module, MLP) else self._module
 
     def __call__(self, params: PyTree, *rest: Any) -> Any:
         if len(rest) == 1:
@@ -141,6 +150,10 @@ class NnxNetwork(Network):
         module.train()
         takes_rngs = "rngs" in self._arguments
         self._model = NnxModel(module, self._loss_with_rngs if takes_rngs else self._loss)
+
+    @property
+    def module(self) -> Any:
+        return self._model.merge(self._model.params, None)
 
     def __call__(self, params: PyTree, *rest: Any) -> Any:
         return self._model.loss_fn(params, *rest)

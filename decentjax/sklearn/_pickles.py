@@ -1,49 +1,148 @@
-"""Open the estimators that version 0.2 pickled."""
+"""Pickle an estimator's attributes by public names only, and convert the pickles of version 0.2.
 
-import dataclasses
+An estimator's state is `{"cloudpickle": bytes, "format": 3}`: optax transformations and Flax
+modules hold closures, which plain pickle refuses. Format 2, and format 1, which has no such key,
+name our private classes by the files where they then were.
+"""
+
+import functools
 import io
 import pickle
+import pkgutil
 import sys
-from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import jax
+import numpy as np
+from flax import nnx
 
 from decentjax._trees import is_key
-from decentjax.checkpoint import OLD_STATES, from_old_states, holds_old_states
+from decentjax.checkpoint import OLD_STATES, Snapshot
 from decentjax.training import FitResult
 
+_FORMAT = 3
+_PUBLIC = (
+    "",
+    ".topology",
+    ".mixers",
+    ".compression",
+    ".damping",
+    ".ordering",
+    ".windows",
+    ".sklearn",
+)
+
+
+def dump(attributes: dict[str, Any]) -> dict[str, Any]:
+    _Pickler(file := io.BytesIO()).dump(attributes)
+    return {"cloudpickle": file.getvalue(), "format": _FORMAT}
+
+
+def load(state: dict[str, Any]) -> dict[str, Any]:
+    version = state.get("format", 1)
+    if version > _FORMAT:
+        raise ValueError(
+            f"The estimator was pickled in format {version}, and this decentjax reads formats up "
+            f"to {_FORMAT}. Upgrade decentjax."
+        )
+    attributes = _Unpickler(io.BytesIO(state["cloudpickle"]), version).load()
+    if version < _FORMAT and "_progress" in attributes:
+        attributes["_progress"] = _converted(attributes["_progress"])
+    return attributes
+
+
+def plain_result(result: FitResult) -> dict[str, Any]:
+    """What an estimator needs of `result`."""
+    snapshot = result.snapshot.manifest, [np.asarray(leaf) for leaf in result.snapshot.leaves]
+    return vars(result) | {"worker_params": None, "snapshot": snapshot}
+
+
+def result_from(plain: Any) -> FitResult:
+    return FitResult(**plain | {"snapshot": Snapshot(*plain["snapshot"])})
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if path := _public_paths().get(id(thing)):
+            return pkgutil.resolve_name, (path,)
+        return super().reducer_override(thing)
+
+
+@functools.cache
+def _public_paths() -> dict[int, str]:
+    modules = [sys.modules[f"decentjax{name}"] for name in _PUBLIC]
+    named = ((m, name) for m in modules for name in m.__all__ if callable(getattr(m, name)))
+    return {id(getattr(module, name)): f"{module.__name__}:{name}" for module, name in named}
+
+
+# Formats 1 and 2.
+
+#: Classes that are gone or have changed. `_converted` reads what their instances held.
+_RECORDS = ("_Progress", "FitResult", "LinenNetwork", "NnxNetwork", "NnxModel", "MLP")
 _GENERATORS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
+class _Record:
+    """Takes the attributes of an instance of one of `_RECORDS`."""
+
+
+class _Ending(tuple[Any, ...]):
+    """What `FitResult._ending` held: the state, the records, the shards' sizes, and a place."""
+
+    def __new__(cls, *fields: Any) -> "_Ending":
+        return super().__new__(cls, fields)
+
+
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, version: int) -> None:
+        super().__init__(file)
+        self._version = version
+
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("decentjax.transforms.") and name in OLD_STATES:
-            return OLD_STATES[name]
-        try:
+        if not module.startswith("decentjax."):
             return super().find_class(module, name)
-        except (ImportError, AttributeError):
-            # A pickle names the private module where a thing was defined, and things have moved.
-            for home, found in list(sys.modules.items()) if module.startswith("decentjax.") else ():
-                if home.startswith("decentjax.") and hasattr(found, name.partition(".")[0]):
-                    return super().find_class(home, name)
-            raise
+        # An estimator of format 1 that was pickled again before training kept its old states.
+        was_format_1 = self._version == 1 or module == "decentjax.checkpoint._format_1"
+        if was_format_1 and name in OLD_STATES:
+            return OLD_STATES[name]
+        if name.partition(".")[0] in _RECORDS:
+            return _Record
+        if name == "Ending":
+            return _Ending
+        for home in (module, *(m for m in list(sys.modules) if m.startswith("decentjax."))):
+            if hasattr(sys.modules.get(home), name.partition(".")[0]):
+                return _with_old_names(super().find_class(home, name))
+        return super().find_class(module, name)
 
 
-def load_old(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+@functools.cache
+def _with_old_names(found: Any) -> Any:
+    """Wrappers called their inner mixer `mixer`, and `accum_adam`'s code calls `Period.turn`."""
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        vars(self).update(inner=state.pop("mixer"), **state)
+
+    name = getattr(found, "__name__", None)
+    if name in ("Every", "Hierarchical", "Unreliable"):
+        return type(name, (found,), {"__setstate__": set_state})
+    return type(name, (found,), {"turn": found.rounds}) if name == "Period" else found
 
 
-def up_to_date(result: FitResult | None, tx_for: Callable[[int], Any]) -> FitResult | None:
-    """`result`, with the optimizer's state as `tx_for(its workers)` has it today."""
-    if result is None:
-        return None
-    state = jax.tree.map(_own_key, result._ending.state)
-    if holds_old_states(state["optimizer"]):
-        n = len(state["step"])
-        like = jax.eval_shape(jax.vmap(tx_for(n).init), state["params"])
-        state["optimizer"] = from_old_states(state["optimizer"], like, n)
-    return dataclasses.replace(result, _ending=result._ending._replace(state=state))
+def _converted(progress: Any) -> dict[str, Any]:
+    """The run of an old pickle, as `_Damped.__getstate__` gives it today."""
+    network, result = vars(progress.network), vars(progress.result)
+    if (model := network.get("_model")) is not None:
+        parts = (vars(model)[name] for name in ("_graph", "params", "_rngs", "_rest"))
+        module = nnx.merge(*parts)
+    else:
+        module = None if isinstance(network["_module"], _Record) else network["_module"]
+    state, records, sizes, *_ = result.pop("_ending")
+    progress_ = {"counts": {"epochs": len(records)}, "sums": [[]]}
+    metadata = {"history": records, "run": {"sizes": sizes}, "progress": progress_}
+    snapshot = Snapshot.of(jax.tree.map(_own_key, state), metadata, None)
+    plain = plain_result(FitResult(**{"model": None} | result, snapshot=snapshot))
+    return vars(progress) | {"network": (module, network["_width"]), "result": plain}
 
 
 def _own_key(leaf: Any) -> Any:

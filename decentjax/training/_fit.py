@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import warnings
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,25 +11,29 @@ import jax
 import numpy as np
 import optax
 
-from decentjax._checks import integer
+from decentjax._checks import integer, warn
 from decentjax._trees import PyTree
-from decentjax.cluster import Workers
-from decentjax.damping import Damper
-from decentjax.data import ArrayFeed, StreamFeed, is_stream
+from decentjax.checkpoint import FitCheckpoints, Snapshot, identify
+from decentjax.cluster import require_same_run
+from decentjax.damping import Damper, require_damper_scaling
+from decentjax.data import ArrayFeed, StreamFeed, check_stream, is_stream
 from decentjax.islands import Island
 from decentjax.ordering import Sorter
-from decentjax.training import _setup
-from decentjax.training._checkpoint_run import RunCheckpoints
-from decentjax.training._ending import warn_of_ending
-from decentjax.training._hooks import call_hooks
-from decentjax.training._identity import identify, require_same_arguments, require_same_run
-from decentjax.training._island_run import IslandRun, checked_island
-from decentjax.training._loop import Plan, train
-from decentjax.training._optimizer_state import require_damper_scaling
-from decentjax.training._program import Setup, program_for
-from decentjax.training._resume import restore, take_over
-from decentjax.training._run import Ending, Run
-from decentjax.training._trainer import Trainer
+from decentjax.training import _hooks as hooks
+from decentjax.training import _resume as resume
+from decentjax.training._batches import Batches
+from decentjax.training._loop import Hook, Length, Loop
+from decentjax.training._model import placed, split
+from decentjax.training._step import Step, check_arguments
+from decentjax.training._stretch import Stretch
+from decentjax.workers import Workers, checked_workers, keys_for, with_auto_mesh
+
+_LOG_EVERY = 100
+#: The arguments that all processes must give alike, beside the model, `tx` and the data.
+_AGREED = (
+    *("epochs", "steps", "log_every", "seed", "batch_size", "order", "local_data"),
+    *("checkpoint_every", "keep", "resize", "resume_from", "evaluate", "island"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,8 @@ class FitResult:
     model_state: PyTree = dataclasses.field(repr=False)
     history: dict[str, np.ndarray]
     model: Any = dataclasses.field(repr=False)
-    _ending: Ending = dataclasses.field(repr=False)
+    # What `resume_from` goes on from. It is not public.
+    snapshot: Snapshot = dataclasses.field(repr=False)
 
 
 def fit(
@@ -98,7 +103,8 @@ def fit(
         `loss_fn(model, batch)`, and gets the mask if it has an argument named `mask`, and an
         `nnx.Rngs` if it has one named `rngs`.
       params: the initial parameters of all workers, or an NNX or Equinox model.
-      tx: a transformation that communicates, such as `dj.allreduce(optax.adam(1e-3))`.
+      tx: a transformation that communicates, such as `dj.allreduce(optax.adam(1e-3))`. It gets
+        each worker's loss as `value=`.
       data: a pytree of arrays with a leading example axis. Or, for data that doesn't fit in
         memory, an iterable of batches, or a function of the epoch (from 0) that returns one.
       batch_size: a number or a damper, summed over the workers.
@@ -144,106 +150,119 @@ def fit(
     >>> round(result.params.item(), 3)
     3.0
     """
-    plan, seed = Plan.of(epochs, steps, log_every, checkpoint_every), integer("seed", seed, 0)
-    fixed = None if isinstance(batch_size, Damper) else integer("batch_size", batch_size)
-    if checkpoint_dir is None and (checkpoint_every is not None or resize):
-        raise ValueError("checkpoint_every and resize need a checkpoint_dir.")
-    workers = _setup.choose_workers(workers, shards, local_data)
-    trainer = Trainer(loss_fn, tx, workers=workers, trainable=trainable, overlap=overlap)
-    parts, workers = trainer._split(params, model_state), workers._auto
-    require_same_arguments(
-        workers,
-        workers=workers.size,
-        **{"epochs": None, "steps": None, plan.unit: plan.length},
-        log_every=plan.log_every,
-        seed=seed,
-        batch_size=fixed or type(batch_size).__name__,
-        order=order if isinstance(order, str | None) else type(order).__name__,
-        data="batches" if is_stream(data) else "arrays",
-        local_data=bool(local_data),
-        checkpoint_dir=None if checkpoint_dir is None else "given",
-        checkpoint_every=plan.save_every,
-        keep=integer("keep", keep),
-        resize=bool(resize),
-        resume_from=None if resume_from is None else "given",
-        evaluate=None if evaluate is None else "given",
-        **({} if checked_island(island) is None else {"island": "given"}),
-    )
-    rest = parts.model_state if parts.frozen is None else (parts.model_state, parts.frozen)
-    require_same_run(workers, tx, parts.params, rest, batch_size, order)
-    feed: ArrayFeed | StreamFeed
-    if is_stream(data):
-        _setup.check_stream(data, batch_size, order, shards, epochs)
-        feed = StreamFeed(data, workers, integer("batch_size", batch_size), local_data)
-    else:
-        feed = ArrayFeed(data, workers, shards, fixed, local_data, seed)
-    stateful = parts.model_state is not None
-    drawing = _setup.choose_drawing(
-        fixed or batch_size, order, microbatch_size, feed.layout, workers.size, stateful
-    )
-    if fixed is None:
-        require_damper_scaling(tx, parts.params)
-    parts = trainer._placed(parts, workers)
-    structure, step = parts.structure, trainer._step(parts.structure, workers)
-    loops = _setup.choose_loop(parts.params, workers, feed.layout)
-    program = program_for(Setup(step, workers, *drawing, feed.layout, loops))
-    checkpoints = None
-    if checkpoint_dir is not None or jax.process_count() > 1:
-        identity = identify(program.setup, feed, seed)
-        if checkpoint_dir is not None:
-            checkpoints = RunCheckpoints(checkpoint_dir, workers, identity, keep=keep)
-
-    resumed_entries = 0 if resume_from is None else len(resume_from.history["loss"])
-    run = Run.start(program, feed, parts, trainer._keys(seed, resumed_entries, workers))
-    del parts  # Restoring may replace its arrays.
-    source = None
+    given = _checked(types.SimpleNamespace(**locals()))  # The arguments, for the helpers below.
+    loop, source = _start(given), None
+    checkpoints = _checkpoints(given, loop)
     if resume_from is not None:
-        take_over(run, resume_from._ending)
+        resume.from_snapshot(loop, resume_from.snapshot)
         source = "resume_from"
-    if checkpoints is not None and restore(run, checkpoints, resize):
+    if checkpoints is not None and resume.from_folder(loop, checkpoints, resize):
         source = f"The run in {checkpoints.directory}"
 
-    def averaged() -> tuple[PyTree, PyTree]:
-        # In the axis types that the loss works with.
-        typed = trainer.workers if program.explicit else workers
-        return trainer._averaged(run.state, run.frozen, structure, typed)
-
-    def evaluated() -> Any:
-        assert evaluate is not None
-        return evaluate(*structure.for_evaluation(*averaged()))
-
-    def hooks(number: int) -> int:
-        return call_hooks(evaluate and evaluated, callback, number, run.history.records[-1])
-
     with contextlib.ExitStack() as stack:
-        shared = None
+        joining: list[Hook] = []
         if island is not None:
-            shared = stack.enter_context(IslandRun(island, run, steps and plan.length))
-            if source in (None, "resume_from"):
-                shared.draw_own_order(trainer._keys(seed, island.seed, workers))
-            source = f"The run in {island._store}" if shared.moved_on else source
-        if _is_unfinished(run, plan, source):
-            train(run, plan, checkpoints, progress, hooks, shared)
-            warn_of_ending(run)
-    whole, model_state = averaged()
-    model = structure.model(whole, model_state)
-    return FitResult(
-        whole, run.state["params"], model_state, run.history.arrays(), model, run.ending()
+            joining.append(hook := hooks.Joining(island))
+            stack.enter_context(hook.active(loop))
+            if source in (None, "resume_from"):  # A checkpoint has this island's order already.
+                loop.new_order(keys_for(loop.workers, given.seed, island.seed))
+            source = f"The run in {island.store}" if hook.has_leapt else source
+        if _has_steps_left(loop, source):
+            loop.train(joining, _hooks(given, checkpoints, loop.step))
+            hooks.warn_of_ending(loop)
+
+    state, (whole, model_state) = loop.run.state, loop.average()
+    model, history = state["structure"].model(whole, model_state), loop.history.arrays()
+    return FitResult(whole, state["params"], model_state, history, model, resume.snapshot(loop))
+
+
+def _checked(given: Any) -> Any:
+    """The arguments of `fit`, checked and with their defaults, and the run's `length`."""
+    if (given.epochs is None) == (given.steps is None):
+        raise TypeError("fit needs the length of the run: give either epochs or steps.")
+    if given.steps is None:
+        if given.log_every is not None:
+            raise ValueError("log_every needs steps. With epochs, each epoch is logged.")
+        given.length = Length("epochs", integer("epochs", given.epochs))
+    else:
+        given.length = Length("steps", integer("steps", given.steps, 1, 2**31 - 2))
+        every = _LOG_EVERY if given.log_every is None else given.log_every
+        given.log_every = integer("log_every", every)
+    if given.checkpoint_every is not None:
+        given.checkpoint_every = integer("checkpoint_every", given.checkpoint_every)
+    if given.checkpoint_dir is None and (given.checkpoint_every is not None or given.resize):
+        raise ValueError("checkpoint_every and resize need a checkpoint_dir.")
+    if not isinstance(given.batch_size, Damper):
+        given.batch_size = integer("batch_size", given.batch_size)
+    if not isinstance(given.island, Island | None):
+        raise TypeError("island must be a dj.Island, as in dj.Island(store, every=100).")
+    given.seed, given.keep = integer("seed", given.seed, 0), integer("keep", given.keep)
+    if given.workers is None and given.shards is not None:
+        given.workers = len(given.shards) * (jax.process_count() if given.local_data else 1)
+    given.workers = checked_workers(given.workers)
+    check_arguments(given.loss_fn, given.tx)
+    return given
+
+
+def _start(given: Any) -> Loop:
+    """A new run, with its model and its data on the devices."""
+    workers, batch_size = with_auto_mesh(given.workers), given.batch_size
+    state = split(given.params, given.model_state, given.loss_fn, given.trainable)
+    agreed = {name: vars(given)[name] for name in _AGREED} | {
+        "workers": workers.size,
+        "data": "batches" if is_stream(given.data) else "arrays",
+        "checkpoint_dir": None if given.checkpoint_dir is None else "given",
+    }
+    require_same_run(workers, agreed, given.tx, state)
+    fixed = None if isinstance(batch_size, Damper) else batch_size
+    if is_stream(given.data):
+        check_stream(given.data, batch_size, given.order, given.shards, given.epochs)
+        feed: Any = StreamFeed(given.data, workers, batch_size, given.local_data)
+    else:
+        feed = ArrayFeed(given.data, workers, given.shards, fixed, given.local_data, given.seed)
+    drawing = batch_size, given.order, given.microbatch_size, feed.layout
+    batches = Batches.of(*drawing, workers.size, state["model_state"] is not None)
+    if fixed is None:
+        require_damper_scaling(given.tx, state["params"])
+    state, explicit = placed(state, workers), tuple(given.workers.mesh.explicit_axes)
+    step = Step(
+        given.loss_fn, given.tx, state["structure"], workers.placement, explicit, given.overlap
     )
+    entries = 0 if given.resume_from is None else len(given.resume_from.history["loss"])
+    keys = keys_for(workers, given.seed, entries)
+    return Loop(Stretch(step, batches), given.workers, feed, given.length, state, keys)
 
 
-def _is_unfinished(run: Run, plan: Plan, source: str | None) -> bool:
-    counts_from = f"{plan.unit} counts from the start of the whole run."
-    if plan.done(run) > plan.length:
+def _checkpoints(given: Any, loop: Loop) -> FitCheckpoints | None:
+    if given.checkpoint_dir is None and jax.process_count() == 1:
+        return None
+    batches = loop.stretch.batches
+    run = identify(loop.feed, batches.batch_size, batches.sorter, given.seed, loop.workers)
+    if given.checkpoint_dir is None:  # That has compared the processes' data.
+        return None
+    return FitCheckpoints(given.checkpoint_dir, loop.workers, run, given.keep)
+
+
+def _has_steps_left(loop: Loop, source: str | None) -> bool:
+    """`source` says where a resumed run has come from."""
+    unit, total = loop.length
+    note = f"{unit} counts from the start of the whole run."
+    if loop.done > total:
         raise ValueError(
-            f"The run to resume has done {plan.done(run)} {plan.unit}, more than "
-            f"{plan.unit}={plan.length}. {counts_from}"
+            f"The run to resume has done {loop.done} {unit}, more than {unit}={total}. {note}"
         )
-    if plan.done(run) == plan.length:
-        cure = counts_from if source == "resume_from" else "To train afresh, use another folder."
-        warnings.warn(
-            f"{source} has done all {plan.length} {plan.unit}, so fit returns it without "
-            f"training. {cure}",
-            stacklevel=3,
-        )
-    return plan.done(run) < plan.length
+    if loop.done == total:
+        cure = note if source == "resume_from" else "To train afresh, use another folder."
+        warn(f"{source} has done all {total} {unit}, so fit returns it without training. {cure}")
+    return loop.done < total
+
+
+def _hooks(given: Any, checkpoints: FitCheckpoints | None, step: int) -> list[Hook]:
+    usual = [
+        hooks.Logging(given.log_every, step),
+        hooks.Callbacks(given.evaluate, given.callback),
+        hooks.Progress(given.progress),
+    ]
+    if checkpoints is None:
+        return usual
+    return [*usual, hooks.Sigterm(), hooks.Saving(checkpoints, given.checkpoint_every, step)]

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from decentjax._checks import integer
+from decentjax._checks import integer, traceable_integer
 from decentjax._trees import (
     PyTree,
     cast_like,
@@ -22,7 +23,6 @@ from decentjax._trees import (
     wide_zeros,
     widen,
 )
-from decentjax.cluster import require_exact
 from decentjax.collectives import (
     WORKERS,
     Axis,
@@ -36,53 +36,57 @@ from decentjax.collectives import (
     unmetered,
 )
 from decentjax.ordering import Sorter
-from decentjax.training._fillers import cheapest
-from decentjax.training._loss import Outcome, call
+from decentjax.training._loss import Extras, call
+from decentjax.workers import require_exact
+
+#: On a CPU, adding a microbatch's gradient to the others costs about as much as so many examples.
+_ADDING = 24
+_STATIC = {"static": True}
 
 
-class Gradients(NamedTuple):
-    """One worker's part of a batch.
-
-    `grads` and `loss` are `n * this worker's sum / batch_size`, so that their mean over the
-    workers is the mean over the batch. `count` is how many examples this worker drew.
-    """
-
-    grads: PyTree
-    loss: jax.Array
-    count: jax.Array  # type: ignore[assignment]
-    model_state: PyTree
-    sorter_state: Any
-
-
-class Part(NamedTuple):
-    """`Gradients`, with what a `Loss` adds. Its `grads`, `loss` and `metrics` are weighted means.
-
-    `weight` is the sum of this worker's weights, or None for a plain loss.
-    """
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """One worker's part of a batch, as `accumulate_gradients` describes it."""
 
     grads: PyTree
     loss: jax.Array
-    count: jax.Array  # type: ignore[assignment]
+    count: jax.Array
     model_state: PyTree
     sorter_state: Any
+    #: None for a plain loss.
     weight: Any = None
     metrics: Any = None
 
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(vars(self).values())[: 5 if self.weight is None else 7][index]
 
-class Draw(NamedTuple):
-    """A batch: this worker takes `count` examples from place `start` of its order."""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Of a batch, this worker takes `count` examples from place `start` of its order."""
 
     batch_size: Any
-    start: Any
     count: Any
-    #: No worker's `count` is larger. The same on all, so that they run as many microbatches.
-    most: Any
-    #: False if every worker is known to draw something.
-    may_be_empty: bool = True
-    #: A bound on a traced `most`, if one is known.
-    bound: int | None = None
-    #: The row of the data that the order counts from.
+    start: Any = None
+    #: No worker's `count` is larger. It is traced, and the same on all, so that they run as many
+    #: microbatches. If it is None, `bound` stands for it.
+    most: Any = None
+    #: Indices that count from row `first` of the data; by default the first `bound` rows.
+    order: Any = None
     first: Any = 0
+    sorter_state: Any = None
+    #: Its weight among the micro-steps of `dj.accumulate`; None if all have the same.
+    weight: Any = None
+    #: An upper limit on `most`, if one is known.
+    bound: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    sorter: Sorter | None = dataclasses.field(default=None, metadata=_STATIC)
+    #: The sizes of microbatches, largest first, and of small ones that may follow the first.
+    sizes: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    fillers: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    #: False if every worker is known to draw something.
+    may_be_empty: bool = dataclasses.field(default=True, metadata=_STATIC)
 
 
 def accumulate_gradients(
@@ -100,7 +104,7 @@ def accumulate_gradients(
     sorter: Sorter | None = None,
     sorter_state: Any = None,
     axis_name: AxisName = WORKERS,
-) -> Gradients | Part:
+) -> Gradients:
     """This worker's gradient for a batch whose size may be traced.
 
     It runs as many microbatches as the batch needs, so a growing batch neither recompiles nor
@@ -126,7 +130,7 @@ def accumulate_gradients(
       axis_name: the worker axis.
 
     Returns:
-      A named tuple `(grads, loss, count, model_state, sorter_state)`. `grads` and `loss` are
+      `grads, loss, count, model_state, sorter_state`, by name or unpacked. `grads` and `loss` are
       `workers * this worker's sum / the batch size`, so their mean over the workers is the mean
       over the batch. `count` is how many examples this worker drew. For a `Loss` they are this
       worker's weighted means, and two fields follow: `weight`, to pass to `tx.update` as
@@ -154,50 +158,43 @@ def accumulate_gradients(
             f"{examples}."
         )
     else:
-        sorter_state = sorter._checked(sorter_state)
+        sorter_state = sorter.checked_state(sorter_state)
         order, place = sorter_state.order, sorter_state.position
     draw = _draw(batch_size, start, count, place, axis)
-    accumulate = Accumulator(loss_fn, microbatch_sizes(microbatch_size), sorter, axis, checks=True)
-    part = accumulate(params, data, order, draw, model_state, key, sorter_state)
-    return Gradients(*part[:5]) if part.weight is None else part
+    sizes = microbatch_sizes(microbatch_size)
+    draw = replace(draw, order=order, sorter=sorter, sorter_state=sorter_state, sizes=sizes)
+    return Accumulator(loss_fn, axis, checks=True)(params, data, draw, model_state, key)
 
 
 def _draw(batch_size: Any, start: Any, count: Any, place: Any, axis: Axis | None) -> Draw:
     """The batch that the arguments describe. `place` is the sorter's, if there is one."""
     if (batch_size is None) == (count is None):
         raise ValueError("Give either batch_size, for all workers, or count, for this one.")
-    start = None if start is None else _number("start", start, 0)
+    start = None if start is None else traceable_integer("start", start, 0)
     if count is not None:
         if start is not None and place is not None:
             raise ValueError("A sorter keeps this worker's place; with count, leave start out.")
-        count = most = batch_size = _number("count", count, int(axis is None))
+        count = most = batch_size = traceable_integer("count", count, int(axis is None))
         if axis is not None:
             counts = all_gather(jnp.maximum(count, 0), axis, invariant=True)
             batch_size, most = counts.sum(), counts.max()
         own_start = 0 if start is None else start
     else:
-        batch_size = _number("batch_size", batch_size, 1)
+        batch_size = traceable_integer("batch_size", batch_size, 1)
         n, rank = (1, 0) if axis is None else (axis.size, axis.rank())
         if start is None:
             # Whose turn it is only matters if the batch may not divide.
             divides = isinstance(batch_size, int) and batch_size % n == 0
             start = 0 if place is None or axis is None or divides else total(place, axis)
-        own_start = turns(start, rank, n)
-        count, most = turns(start + batch_size, rank, n) - own_start, turns(batch_size, 0, n)
-    return Draw(batch_size, own_start if place is None else place, count, most)
+        own_start = share_of(start, rank, n)
+        count, most = share_of(start + batch_size, rank, n) - own_start, share_of(batch_size, 0, n)
+    largest = {"bound" if isinstance(most, int) else "most": most}
+    return Draw(batch_size, count, own_start if place is None else place, **largest)
 
 
-def turns(examples: Any, rank: Any, n: int) -> Any:
+def share_of(examples: Any, rank: Any, n: int) -> Any:
     """How many of so many examples go to worker `rank`, when `n` take turns from rank 0."""
     return examples // n + (rank < examples % n)
-
-
-def _number(name: str, value: Any, minimum: int) -> Any:
-    if not isinstance(value, jax.core.Tracer):
-        return integer(name, value, minimum)
-    if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
-        raise TypeError(f"{name} must be one integer, got {jax.typeof(value)}.")
-    return value.astype(jnp.int32)
 
 
 def _checked_indices(order: Any, examples: int) -> jax.Array:
@@ -222,37 +219,29 @@ class Accumulator:
     """`accumulate_gradients` for checked arguments."""
 
     loss_fn: Callable[..., Any]
-    sizes: tuple[int, ...]
-    sorter: Sorter | None
     axis: Axis | None
     #: If false, only the loss.
     differentiate: bool = True
-    #: Small microbatches that may follow the first, so that it can be a size smaller.
-    fillers: tuple[int, ...] = ()
     #: Whether a traced index outside the data gives NaN. JAX would take the nearest example.
     checks: bool = False
 
     def __call__(
-        self,
-        params: PyTree,
-        data: PyTree,
-        order: jax.Array,
-        draw: Draw,
-        model_state: PyTree,
-        key: jax.Array | None,
-        sorter_state: Any = None,
-    ) -> Part:
+        self, params: PyTree, data: PyTree, draw: Draw, model_state: PyTree, key: jax.Array | None
+    ) -> Gradients:
+        most: Any = draw.bound if draw.most is None else draw.most
+        start = 0 if draw.start is None else draw.start
+        order = jnp.arange(draw.bound or 0) if draw.order is None else draw.order
         if self.axis is not None:
             # Under a checked shard_map, replicated parameters would get the workers' sum.
             params = self.axis.vary(params)
         n = 1 if self.axis is None else self.axis.size
         scale = n / jnp.maximum(draw.batch_size, 1).astype(float)
 
-        def microbatch(size: int, done: Any, before: Part) -> Part:
+        def microbatch(size: int, done: Any, before: Gradients) -> Gradients:
             count = jnp.clip(draw.count - done, 0, size)
             # Padding repeats this microbatch's own examples, so it brings in no other's NaN and
             # leaves batch statistics sound even if the model ignores the mask.
-            places = draw.start + done + jnp.arange(size) % jnp.maximum(count, 1)
+            places = start + done + jnp.arange(size) % jnp.maximum(count, 1)
             rows = order[jnp.where(count > 0, places % len(order), 0)]
             batch = jax.tree.map(lambda leaf: leaf[draw.first + rows], data)
             own_key = None if key is None else jax.random.fold_in(key, done)
@@ -260,70 +249,67 @@ class Accumulator:
             if self.checks:
                 inside = (rows >= 0) & (rows < len(jax.tree.leaves(data)[0]))
                 weight = jnp.where(inside.all() | (count == 0), scale, jnp.nan)
-            states = before.model_state, own_key, before.sorter_state
-            return self._one(params, batch, count, weight, *states)
+            return self._one(params, batch, count, weight, own_key, draw.sorter, before)
 
         def forward(size: int) -> PyTree:
             batch = jax.tree.map(lambda leaf: leaf[jnp.zeros(size, int)], data)
-            _, outcome = call(self.loss_fn, params, model_state, batch, key, jnp.ones(size, bool))
-            return None if outcome.weights is None else (0, 0), outcome.metrics
+            _, extras = call(self.loss_fn, params, model_state, batch, key, jnp.ones(size, bool))
+            return None if extras.weights is None else (0, 0), extras.metrics
 
-        largest, loops = self.sizes[0], []
-        result = Part(None, jnp.zeros((), float), draw.count, model_state, sorter_state)
-        if isinstance(draw.most, int) and draw.most > largest and len(self.sizes) == 1:
+        sizes, largest, loops = draw.sizes, draw.sizes[0], []
+        result = Gradients(None, jnp.zeros((), float), draw.count, model_state, draw.sorter_state)
+        if draw.most is None and most > largest and len(sizes) == 1:
             done: Any = 0
-            result = result._replace(grads=wide_zeros(params) if self.differentiate else None)
+            result = replace(result, grads=wide_zeros(params) if self.differentiate else None)
             # Only tracing tells whether there are weights and metrics to add up.
             with unmetered():
                 shapes = jax.eval_shape(lambda: forward(largest))
             zeros = jax.tree.map(lambda _: jnp.zeros((), float), shapes)
-            result = result._replace(weight=zeros[0], metrics=zeros[1])
+            result = replace(result, weight=zeros[0], metrics=zeros[1])
         else:
             # The first microbatch has nothing to add to, which saves two passes over the model.
-            left_over = (draw.most - 1) % largest + 1
-            index = sum(left_over <= size for size in self.sizes) - 1
-            if self.fillers:
-                plans = cheapest(self.sizes, self.fillers)
+            left_over = (most - 1) % largest + 1
+            index = sum(left_over <= size for size in sizes) - 1
+            if draw.fillers:
+                plans = _cheapest(sizes, draw.fillers)
                 index, *times = jnp.asarray(plans)[left_over - 1]
-                loops = [(s, times[i]) for i, s in enumerate(self.fillers) if plans[:, 1 + i].any()]
-            done = jnp.array(self.sizes, jnp.int32)[index] if len(self.sizes) > 1 else largest
-            firsts = [functools.partial(microbatch, size, 0, result) for size in self.sizes]
+                loops = [(s, times[i]) for i, s in enumerate(draw.fillers) if plans[:, 1 + i].any()]
+            done = jnp.array(sizes, jnp.int32)[index] if len(sizes) > 1 else largest
+            firsts = [functools.partial(microbatch, size, 0, result) for size in sizes]
             result = switch(index, firsts, self.axis)
 
-        def add_one(size: int, done: Any, trip: Any, before: Part) -> Part:
+        def add_one(size: int, done: Any, trip: Any, before: Gradients) -> Gradients:
             part = microbatch(size, done + trip * size, before)
             part = _unless_empty(part, before.model_state)
             grads = optax.tree.add(before.grads, widen(part.grads))
-            sums = (
-                (before.loss, before.weight, before.metrics),
-                (part.loss, part.weight, part.metrics),
-            )
+            sums = ((x.loss, x.weight, x.metrics) for x in (before, part))
             loss, weight, metrics = optax.tree.add(*sums)
-            return Part(grads, loss, before.count, *part[3:5], weight, metrics)
+            return replace(
+                part, grads=grads, loss=loss, count=before.count, weight=weight, metrics=metrics
+            )
 
-        bound = draw.most if isinstance(draw.most, int) else draw.bound
-        if bound is None or bound > largest:
-            trips = (draw.most - 1) // largest + int(isinstance(done, int) and done == 0)
+        if draw.bound is None or draw.bound > largest:
+            trips = (most - 1) // largest + int(isinstance(done, int) and done == 0)
             loops.append((largest, trips))
         for size, trips in loops:
             add = functools.partial(add_one, size, done)
-            result = repeat(trips, add, result._replace(grads=widen(result.grads)), self.axis)
+            result = repeat(trips, add, replace(result, grads=widen(result.grads)), self.axis)
             done += trips * size
-        result = result._replace(count=jnp.asarray(draw.count, jnp.int32))
+        result = replace(result, count=jnp.asarray(draw.count, jnp.int32))
         if draw.may_be_empty:
             cleaned = _unless_empty(result, model_state)
-            if not isinstance(draw.most, int) and self.axis is not None:
+            if draw.most is not None and self.axis is not None:
                 # That is a pass over the model, and seldom needed. Unlike a branch, a loop that
                 # doesn't run copies nothing.
                 trips = self.axis.shared((result.count == 0).astype(jnp.int32))
                 clean = functools.partial(_finite_if_empty, result.count)
                 grads = lax.fori_loop(0, trips, lambda _, grads: clean(grads), result.grads)
-                cleaned = cleaned._replace(grads=grads)
+                cleaned = replace(cleaned, grads=grads)
             result = cleaned
         if result.weight is not None:
             result = _as_means(result)
         grads = cast_like(result.grads, params) if self.differentiate else None
-        return result._replace(grads=grads)
+        return replace(result, grads=grads)
 
     def _one(
         self,
@@ -331,34 +317,35 @@ class Accumulator:
         batch: PyTree,
         count: jax.Array,
         scale: Any,
-        model_state: PyTree,
         key: jax.Array | None,
-        sorter_state: Any,
-    ) -> Part:
+        sorter: Sorter | None,
+        before: Gradients,
+    ) -> Gradients:
         size = len(jax.tree.leaves(batch)[0])
+        model_state, sorter_state = before.model_state, before.sorter_state
         real = jnp.arange(size) < count
         # With nothing drawn the results count for nothing, but a mask without a single True
         # would make batch statistics NaN, and synchronised ones on all workers.
         mask = jnp.arange(size) < jnp.maximum(count, 1)
 
-        def losses_of(params: PyTree, batch: PyTree = batch) -> tuple[jax.Array, Outcome]:
+        def losses_of(params: PyTree, batch: PyTree = batch) -> tuple[jax.Array, Extras]:
             with unmetered():
                 return call(self.loss_fn, params, model_state, batch, key, mask)
 
-        def alone(params: PyTree, example: PyTree) -> tuple[jax.Array, Outcome]:
-            losses, outcome = losses_of(params, jax.tree.map(lambda leaf: leaf[None], example))
-            return losses[0], jax.tree.map(lambda x: jnp.ravel(x)[0], outcome)
+        def alone(params: PyTree, example: PyTree) -> tuple[jax.Array, Extras]:
+            losses, extras = losses_of(params, jax.tree.map(lambda leaf: leaf[None], example))
+            return losses[0], jax.tree.map(lambda x: jnp.ravel(x)[0], extras)
 
-        sorts = self.sorter is not None and self.sorter.needs_gradients
+        sorts = sorter is not None and sorter.needs_gradients
         grads = each = None
         if not self.differentiate:
-            losses, outcome = losses_of(params)
+            losses, extras = losses_of(params)
         elif sorts and model_state is None:
             jax.eval_shape(losses_of, params)  # Some wrong shapes pass on a single example.
             by_example = jax.vmap(jax.value_and_grad(alone, has_aux=True), (None, 0))
-            (losses, outcome), each = by_example(params, batch)
+            (losses, extras), each = by_example(params, batch)
         else:
-            losses, pull_back, outcome = jax.vjp(losses_of, params, has_aux=True)
+            losses, pull_back, extras = jax.vjp(losses_of, params, has_aux=True)
             with unmetered():
                 if sorts:
                     # Rows of the Jacobian: examples that share batch statistics can't run alone.
@@ -374,22 +361,35 @@ class Accumulator:
                 lambda g: jnp.tensordot(weights.astype(g.dtype), g, 1, precision="highest"),
                 widen(each),
             )
-        if self.sorter is not None:
-            sorter_state = self.sorter.update(sorter_state, each, count)
+        if sorter is not None:
+            sorter_state = sorter.update(sorter_state, each, count)
         loss = scale * jnp.where(real, widen(losses), 0).sum()
-        part = Part(grads, loss.astype(float), count, outcome.model_state, sorter_state)
-        if outcome.weights is None:
+        part = Gradients(grads, loss.astype(float), count, extras.model_state, sorter_state)
+        if extras.weights is None:
             return part
         weight, metrics = jax.tree.map(
             lambda sums: jnp.where(real, sums, 0).sum().astype(float),
-            (outcome.weights, outcome.metrics),
+            (extras.weights, extras.metrics),
         )
         # The second is on the scale of the loss and the gradient.
-        scaled = weight * scale / jnp.ravel(outcome.tokens)[0]
-        return part._replace(weight=(weight, scaled), metrics=metrics)
+        scaled = weight * scale / jnp.ravel(extras.tokens)[0]
+        return replace(part, weight=(weight, scaled), metrics=metrics)
 
 
-def _as_means(part: Part) -> Part:
+def _cheapest(sizes: Sequence[int], fillers: Sequence[int]) -> np.ndarray:
+    """Row i is for i + 1 examples: which of `sizes` comes first, and how many of each filler."""
+    plans = np.zeros((max(sizes) + 1, 1 + len(fillers)), np.int32)
+    costs = np.full(len(plans), np.inf)
+    for count in range(1, len(plans)):
+        costs[count], plans[count, 0] = min((s, i) for i, s in enumerate(sizes) if s >= count)
+        for i, size in enumerate(fillers, 1):
+            if size < count and (cost := costs[count - size] + size + _ADDING) < costs[count]:
+                costs[count], plans[count] = cost, plans[count - size]
+                plans[count, i] += 1
+    return plans[1:]
+
+
+def _as_means(part: Gradients) -> Gradients:
     """Divide the sums over all microbatches by their weight. No weight at all gives zeros."""
 
     def divided(tree: PyTree, weight: jax.Array) -> PyTree:
@@ -397,13 +397,15 @@ def _as_means(part: Part) -> Part:
 
     weight, scaled = part.weight
     grads, loss = divided(widen((part.grads, part.loss)), scaled)
-    return Part(grads, loss, *part[2:5], weight, divided(part.metrics, weight))
+    return replace(
+        part, grads=grads, loss=loss, weight=weight, metrics=divided(part.metrics, weight)
+    )
 
 
-def _unless_empty(part: Part, model_state: PyTree) -> Part:
+def _unless_empty(part: Gradients, model_state: PyTree) -> Gradients:
     """Undo what a batch of nothing but padding did."""
     model_state = select(part.count > 0, part.model_state, model_state)
-    return part._replace(grads=_finite_if_empty(part.count, part.grads), model_state=model_state)
+    return replace(part, grads=_finite_if_empty(part.count, part.grads), model_state=model_state)
 
 
 def _finite_if_empty(count: jax.Array, grads: PyTree) -> PyTree:

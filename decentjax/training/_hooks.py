@@ -1,15 +1,38 @@
-"""Call the user's `evaluate` and `callback`."""
+"""What `fit` does before, between and after its stretches of steps: a hook for each job."""
 
 import contextlib
+import dataclasses
+import signal
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from decentjax._checks import warn
+from decentjax._progress import progress_bar
+from decentjax._trees import PyTree, declared, widen
+from decentjax.checkpoint import FitCheckpoints
+from decentjax.cluster import SigtermNotice
+from decentjax.collectives import mean
+from decentjax.islands import Island
 from decentjax.training._history import Record
+from decentjax.training._loop import Hook, Loop
+from decentjax.training._resume import stored
+from decentjax.training._stretch import NEVER
+from decentjax.transforms import second_moments, with_schedules_advanced
+from decentjax.workers import local_row
 
-GO_ON, STOP, EXIT = range(3)
+#: The workers are far apart past this share of the parameters' norm.
+_FAR_APART = 0.1
+#: Adam's denominators are unequal past this mean relative deviation. On the digits, shuffled shards
+#: gave at most 0.24, and shards by label from 0.33 up. After fewer steps it is mostly noise.
+_UNEQUAL, _ENOUGH_STEPS = 0.3, 100
+_FOR_ADAM = (
+    "share the second moment, as in dj.neighbor_average(topology, dj.share_state(adam, "
+    'dj.mixers.every(dj.mixers.gossip(topology), 8), "nu"))'
+)
 
 
 class StopTraining(Exception):
@@ -27,34 +50,114 @@ class StopTraining(Exception):
     """
 
 
-def call_hooks(
-    evaluate: Callable[[], Any] | None,
-    callback: Callable[[int, Record], Any] | None,
-    number: int,
-    record: Record,
-) -> int:
-    """Add what `evaluate` returns to `record`, and tell what this process wants to do next."""
-    wishes = [GO_ON]
+class Joining(Hook):
+    """Joins an island's run, keeps up with it, and finishes unless there was an error."""
+
+    def __init__(self, island: Island) -> None:
+        self._island = island
+        #: Whether the run was ahead when this island joined, and set its step.
+        self.has_leapt = False
 
     @contextlib.contextmanager
-    def listening() -> Iterator[None]:
+    def active(self, loop: Loop) -> Iterator[None]:
+        island = self._island
+        loop.run = loop.run._replace(state=island.join(loop.run.state))
+        with island:
+            if loop.length.unit == "steps":  # A run of epochs keeps its own count of steps.
+                island.steps = max(island.steps, loop.step)
+            self.has_leapt = self._catch_up(loop, spare=0)
+            yield
+            loop.run = loop.run._replace(state=island.finish(loop.run.state))
+
+    def steps_until_due(self, loop: Loop) -> int:
+        self._catch_up(loop, spare=1)
+        self._before = self._steps_and_weight(loop)
+        return self._island.steps_until_due
+
+    def after(self, loop: Loop) -> None:
+        steps, weight = self._steps_and_weight(loop) - self._before
+        loop.run = loop.run._replace(state=self._island.advance(loop.run.state, int(steps), weight))
+
+    def _catch_up(self, loop: Loop, spare: int) -> bool:
+        """Take the step and the schedules to the run's step, or to `spare` before the last."""
+        steps = min(self._island.steps, loop.length.total - spare) - loop.step
+        if loop.length.unit != "steps" or steps <= 0:
+            return False
+        state = loop.run.state
+        with jax.set_mesh(None):
+            optimizer = with_schedules_advanced(state["optimizer"], steps)
+            state = state | {"optimizer": optimizer, "step": state["step"] + steps}
+        loop.go_on_from(loop.run._replace(state=state))
+        return True
+
+    def _steps_and_weight(self, loop: Loop) -> np.ndarray:
+        """The steps so far, and the tokens or examples since the history's last entry."""
+        weight, sums = loop.history.examples - loop.history.dropped, loop.run.tally.sums
+        weight = loop.workers.gather(sums)[:, 0].sum(dtype=float) if sums.size else weight
+        return np.array([loop.step, weight], float)
+
+
+class Periodic(Hook):
+    """Is due when the step has passed a multiple of `every`, which an island's may leap over."""
+
+    def __init__(self, every: int | None, step: int) -> None:
+        self._every, self._last_step = every, step
+
+    def steps_until_due(self, loop: Loop) -> int:
+        return self._every - loop.step % self._every if self._every else NEVER
+
+    def _is_due(self, loop: Loop, otherwise: bool) -> bool:
+        before, self._last_step = self._last_step, loop.step
+        return loop.step // self._every > before // self._every if self._every else otherwise
+
+
+class Logging(Periodic):
+    """Adds an entry to the history every so many steps and at the end, or else each epoch."""
+
+    def after(self, loop: Loop) -> None:
+        if (self._is_due(loop, loop.epoch_over) or loop.is_over) and loop.history.examples:
+            loop.add_entry()
+
+
+@dataclasses.dataclass
+class Callbacks(Hook):
+    """Calls the user's functions on each new entry. What ends one process's run ends them all."""
+
+    evaluate: Callable[..., Any] | None
+    callback: Callable[[int, Record], Any] | None
+    _exits: bool = False
+
+    @contextlib.contextmanager
+    def active(self, loop: Loop) -> Iterator[None]:
+        yield
+        if self._exits:
+            raise SystemExit(0)
+
+    def after(self, loop: Loop) -> None:
+        if not loop.has_new_entry:
+            return
+        record, structure = loop.history.records[-1], loop.run.state["structure"]
+        if self.evaluate is not None:
+            with self._noting_ends(loop):
+                metrics = self.evaluate(*structure.for_evaluation(*loop.average()))
+                record |= checked_metrics(metrics, record)
+        if self.callback is not None:
+            with self._noting_ends(loop):
+                self.callback(loop.done, dict(record))
+        ends = loop.of_all_processes([loop.is_stopped, self._exits])
+        loop.is_stopped, self._exits = np.any(ends, axis=0).tolist()
+
+    @contextlib.contextmanager
+    def _noting_ends(self, loop: Loop) -> Iterator[None]:
         try:
             yield
         except StopTraining:
-            wishes.append(STOP)
+            loop.is_stopped = True
         except SystemExit as leaving:
             # Nothing would tell the others of a process that ends well, so they would hang.
             if leaving.code not in (0, None) or jax.process_count() == 1:
                 raise
-            wishes.append(EXIT)
-
-    if evaluate is not None:
-        with listening():
-            record |= checked_metrics(evaluate(), record)
-    if callback is not None:
-        with listening():
-            callback(number, dict(record))
-    return max(wishes)
+            loop.is_stopped = self._exits = True
 
 
 def checked_metrics(metrics: Any, record: Record) -> Record:
@@ -63,6 +166,107 @@ def checked_metrics(metrics: Any, record: Record) -> Record:
             "evaluate must return a dict of numbers, such as {'accuracy': 0.9}; "
             f"got {metrics!r:.300}."
         )
-    for name in metrics.keys() & record.keys():
+    if name := min(metrics.keys() & record.keys(), default=None):
         raise ValueError(f"The history has its own {name!r}. Call evaluate's 'test_{name}'.")
     return {str(name): float(value) for name, value in metrics.items()}
+
+
+@dataclasses.dataclass
+class Progress(Hook):
+    show: bool | None
+
+    @contextlib.contextmanager
+    def active(self, loop: Loop) -> Iterator[None]:
+        with progress_bar(self.show, loop.length.unit[:-1], loop.length.total) as self._update:
+            yield
+
+    def after(self, loop: Loop) -> None:
+        history, examples = loop.history, loop.feed.layout.examples
+        part = loop.position / examples if examples and loop.length.unit == "epochs" else 0
+        last = history.records[-1] if history.records else {}
+        shown = [f"{name} {last[name]:.4g}" for name in ("loss", *history.metrics) if name in last]
+        rates = [unit for unit in ("tokens", "examples") if f"{unit}_per_second" in last]
+        shown += [f"{last[f'{unit}_per_second']:,.0f} {unit}/s" for unit in rates[:1]]
+        self._update(loop.done + part, ", ".join(shown) or f"step {loop.step}")
+
+
+class Sigterm(Hook):
+    """Ends the run at the next stretch, and then raises `SystemExit(143)` in all processes."""
+
+    @contextlib.contextmanager
+    def active(self, loop: Loop) -> Iterator[None]:
+        with SigtermNotice() as notice:
+            loop.is_interrupted = lambda: notice.received
+            yield
+        if notice.arrived():  # Also if it came during the last steps.
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def steps_until_due(self, loop: Loop) -> int:
+        return 0 if loop.is_interrupted() else NEVER
+
+
+class Saving(Periodic):
+    """Saves every so many steps, or else at each entry of the history, and at the end."""
+
+    def __init__(self, checkpoints: FitCheckpoints, every: int | None, step: int) -> None:
+        super().__init__(every, step)
+        self._checkpoints, self._is_saved = checkpoints, False
+
+    @contextlib.contextmanager
+    def active(self, loop: Loop) -> Iterator[None]:
+        with self._checkpoints:
+            yield
+            if not self._is_saved:
+                self._save(loop)
+
+    def after(self, loop: Loop) -> None:
+        self._is_saved = self._is_due(loop, loop.has_new_entry)
+        if self._is_saved:
+            self._save(loop)
+
+    def _save(self, loop: Loop) -> None:
+        state, metadata, position = stored(loop, self._checkpoints.run)
+        self._checkpoints.save(
+            loop.step, state, metadata, process_metadata=position, background=True
+        )
+
+
+def warn_of_ending(loop: Loop) -> None:
+    """If the run has probably given a poor model."""
+    optimizer = loop.run.state["optimizer"]
+    if held := max(local_row(declared(optimizer, "unfinished_steps")), default=0):
+        warn(
+            f"The run ended inside a window of dj.accumulate, so the last {held} of its "
+            f"{loop.step} steps have not been applied. Make the steps a multiple of the window, "
+            "or use microbatch_size and a larger batch."
+        )
+    if loop.history.spread > _FAR_APART:
+        warn(
+            f"The workers ended far apart ({loop.history.spread:.0%} of the parameters' norm), so "
+            "their average may be a poor model. tx must communicate: wrap the optimizer, as in "
+            "dj.neighbor_average(topology, optimizer), or add dj.consensus_penalty to a chain. "
+            "If it does, mix more often or lower the learning rate. With Adam on data that "
+            f"differ, also {_FOR_ADAM}."
+        )
+    elif loop.step >= _ENOUGH_STEPS and (moments := _unshared_second_moments(optimizer)):
+        deviation = local_row(loop.workers.map(_deviation)(moments))
+        if deviation > _UNEQUAL:
+            warn(
+                f"The workers' second moments differ (their roots by {deviation:.0%}), so each "
+                "scales its gradient otherwise, and they agree on a biased model. Their data "
+                f"probably differ. With Adam, {_FOR_ADAM}."
+            )
+
+
+def _unshared_second_moments(state: PyTree) -> list[jax.Array]:
+    """An optimizer behind a tracker or a penalty sees more than its own gradient: no bias."""
+    is_local = declared(state, "mixes_parameters") and not declared(state, "corrects_gradients")
+    return second_moments(state) if is_local else []
+
+
+def _deviation(moments: list[jax.Array]) -> jax.Array:
+    """How far the roots of a worker's second moments are from the workers' mean, relative to it."""
+    roots = [jnp.sqrt(abs(x)) for x in widen(moments)]
+    usual = mean(roots)
+    distance = sum(abs(x - y).sum() for x, y in zip(roots, usual, strict=True))
+    return mean(distance) / sum(x.sum() for x in usual)

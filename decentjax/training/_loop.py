@@ -1,129 +1,225 @@
-"""The loop of `fit`: when to log, to save and to stop."""
+"""The host's side of `fit`: run stretches of steps, and call the hooks between them."""
 
 import contextlib
-import dataclasses
-import signal
-import warnings
-from collections.abc import Callable
-from typing import Any
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from decentjax._checks import integer
-from decentjax.cluster import SigtermNotice
-from decentjax.training._checkpoint_run import RunCheckpoints
-from decentjax.training._hooks import EXIT, GO_ON
-from decentjax.training._island_run import IslandRun
-from decentjax.training._progress import progress_bar
-from decentjax.training._resume import save
-from decentjax.training._run import Run
+import jax
+import numpy as np
 
-_LOG_EVERY = 100
+from decentjax._checks import warn
+from decentjax._trees import PyTree, nbytes
+from decentjax.cluster import on_all
+from decentjax.data import Shard
+from decentjax.training._history import History
+from decentjax.training._model import State
+from decentjax.training._step import averaged, per_worker
+from decentjax.training._stretch import NEVER, Counts, Run, Stretch
+from decentjax.workers import (
+    Compiled,
+    Queue,
+    Workers,
+    compiled_for_each,
+    local_row,
+    with_auto_mesh,
+)
+
+#: The host takes over about this often, to draw progress and to notice signals.
+_SECONDS_A_STRETCH = 1.0
+#: That leaves the devices idle for a moment. So slow steps run this many in a row, as far as they
+#: fit in this many seconds.
+_FEW_STEPS, _MOST_SECONDS = 16, 8.0
+#: The most bytes of trained parameters on a device for which steps run as one compiled loop. It
+#: saves a call a step, but XLA keeps up to two more copies of the model in it.
+_LOOPED_BYTES = 16 * 2**20
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The length of a run in `unit`s, "epochs" or "steps", and its periods in steps."""
-
+class Length(NamedTuple):
+    #: "epochs" or "steps".
     unit: str
-    length: int
-    log_every: int | None
-    save_every: int | None
-
-    @classmethod
-    def of(cls, epochs: Any, steps: Any, log_every: Any, checkpoint_every: Any) -> "Plan":
-        if (epochs is None) == (steps is None):
-            raise TypeError("fit needs the length of the run: give either epochs or steps.")
-        if checkpoint_every is not None:
-            checkpoint_every = integer("checkpoint_every", checkpoint_every)
-        if steps is None:
-            if log_every is not None:
-                raise ValueError("log_every needs steps. With epochs, each epoch is logged.")
-            return cls("epochs", integer("epochs", epochs), None, checkpoint_every)
-        log_every = _LOG_EVERY if log_every is None else integer("log_every", log_every)
-        return cls("steps", integer("steps", steps, 1, 2**31 - 2), log_every, checkpoint_every)
-
-    def done(self, run: Run) -> int:
-        return run.step if self.unit == "steps" else run.history.epochs
-
-    def limit(self, run: Run) -> int:
-        """The most steps that may run before the host has something to do."""
-        limits = [every - run.step % every for every in (self.log_every, self.save_every) if every]
-        left = [self.length - run.step] if self.unit == "steps" else []
-        return min([run.steps_a_call, *limits, *left])
+    total: int
 
 
-def train(
-    run: Run,
-    plan: Plan,
-    checkpoints: RunCheckpoints | None,
-    progress: bool | None,
-    hooks: Callable[[int], int],
-    island: IslandRun | None,
-) -> None:
-    """`hooks` follow each entry of the history, and say what this process wants to do next."""
-    by_steps, wish, saved, notice = plan.unit == "steps", GO_ON, False, SigtermNotice()
-    with contextlib.ExitStack() as stack:
-        show = stack.enter_context(progress_bar(progress, plan.unit[:-1], plan.length))
-        if checkpoints is not None:
-            stack.enter_context(notice)
-            stack.enter_context(checkpoints)
-        while plan.done(run) < plan.length and wish == GO_ON:
-            limit = plan.limit(run) if island is None else min(island.prepare(), plan.limit(run))
-            fewest, stop = run.largest(-limit, notice.received)
-            if stop:
-                if checkpoints is not None and not saved:
-                    save(run, checkpoints)
-                break
-            goes_on = not by_steps or run.step - fewest < plan.length
-            with contextlib.nullcontext() if island is None else island.counting():
-                epoch_over = run.advance(-fewest, goes_on, lambda: notice.received)
-            ran_out = epoch_over and not run.epoch_steps
-            if ran_out:
-                _report_no_batches(run, plan)
-            last = ran_out or (by_steps and run.step == plan.length)
-            logs = epoch_over
-            if plan.log_every:
-                logs = run.history.examples > 0 and (last or run.step % plan.log_every == 0)
-            if logs or epoch_over:
-                run.close(epoch_over, logs, with_speed=by_steps)
-            if logs:
-                (wish,) = run.largest(hooks(plan.done(run)))
-            show(*_progress(run, plan))
-            due = run.step % plan.save_every == 0 if plan.save_every else logs
-            last = last or wish != GO_ON or plan.done(run) == plan.length
-            saved = due or last
-            if checkpoints is not None and saved:
-                save(run, checkpoints)
-            if ran_out:
-                break
-    # Also if the signal came during the last steps, so that the run is whole.
-    if checkpoints is not None and notice.arrived():
-        raise SystemExit(128 + signal.SIGTERM)
-    if wish == EXIT:
-        raise SystemExit(0)
+class Hook:
+    """Something that `fit` does between stretches of steps."""
+
+    def active(self, loop: "Loop") -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def steps_until_due(self, loop: "Loop") -> int:
+        """The most steps that the next stretch may have. 0 ends the run in all processes."""
+        return NEVER
+
+    def after(self, loop: "Loop") -> None:
+        """Follows every stretch."""
 
 
-def _report_no_batches(run: Run, plan: Plan) -> None:
-    cure = (
-        "An iterator runs out after one pass: give an iterable such as a data loader, or a "
-        "function of the epoch's number."
-    )
-    if plan.unit == "epochs" or not run.step:
-        raise ValueError(f"data gave no batch in epoch {run.history.epochs + 1}. {cure}")
-    warnings.warn(
-        f"data ran out after {run.step} of {plan.length} steps, so fit ends there. {cure}",
-        stacklevel=4,
-    )
+class _Programs:
+    """The functions of a `Stretch`, each compiled at its first call."""
+
+    def __init__(self, stretch: Stretch) -> None:
+        placement = stretch.step.placement
+        self.outlined = Compiled(stretch.outlined, placement)
+        self.stretch, self.one_step = (
+            Compiled(f, placement, [0]) for f in (stretch, stretch.one_step)
+        )
+        self.start, self.next_epoch, self.take_counts, self.take_sums = (
+            compiled_for_each(f, placement)
+            for f in (stretch.start, stretch.next_epoch, stretch.take_counts, stretch.take_sums)
+        )
 
 
-def _progress(run: Run, plan: Plan) -> tuple[float, str]:
-    examples = run.feed.layout.examples
-    part = run.position / examples if examples and plan.unit == "epochs" else 0
-    last = run.history.records[-1] if run.history.records else {}
-    shown = [
-        f"{name} {last[name]:.4g}"
-        for name in ("loss", *(run.program.metrics or ()))
-        if name in last
-    ]
-    rates = [unit for unit in ("tokens", "examples") if f"{unit}_per_second" in last]
-    shown += [f"{last[f'{unit}_per_second']:,.0f} {unit}/s" for unit in rates[:1]]
-    return plan.done(run) + part, ", ".join(shown) or f"step {run.step}"
+_reused_programs = functools.lru_cache(maxsize=8)(_Programs)
+
+
+class Loop:
+    """A run on the devices, and what the host knows of it."""
+
+    def __init__(
+        self, stretch: Stretch, workers: Workers, feed: Any, length: Length, model: State, keys: Any
+    ) -> None:
+        self.stretch, self.feed, self.length = stretch, feed, length
+        self.workers, self._users_workers = with_auto_mesh(workers), workers
+        self.is_stream, placement = feed.layout.examples is None, workers.placement
+        self._share = None if self.is_stream else feed.shard.share
+        is_small = nbytes(model["params"]) <= _LOOPED_BYTES * placement.groups
+        self._loops = is_small and not (self.is_stream or placement.is_sharded)
+        # Any other loss may read a variable that has changed since it was last traced.
+        is_pure = getattr(stretch.step.loss_fn, "reads_only_arguments", False)
+        self._programs = (_reused_programs if is_pure else _Programs)(stretch)
+        run = jax.block_until_ready(self._programs.start(model["params"], keys, self._share))
+        self.run, self.history = run._replace(state=model | run.state), History()
+        self.step = self.epoch_steps = self.position = 0
+        #: The examples and seconds of this process's training since the last entry.
+        self._timed = np.zeros(2)
+        #: Whether the last stretch ended its epoch, and whether the history has just got an entry.
+        self.epoch_over = self.has_new_entry = False
+        #: Whether to end before the run's length, and whether to cut a loader's stretch short.
+        self.is_stopped, self.is_interrupted = False, lambda: False
+        self._steps_a_stretch = _FEW_STEPS if self._loops else 1
+
+    @property
+    def done(self) -> int:
+        """In the unit of the run's length."""
+        return self.step if self.length.unit == "steps" else self.history.epochs
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_stopped or self.done >= self.length.total
+
+    def train(self, active: Sequence[Hook], others: Sequence[Hook]) -> None:
+        """Run to the end, with hooks that are active already, and others that this activates."""
+        hooks = [*active, *others]
+        with contextlib.ExitStack() as stack:
+            for hook in others:
+                stack.enter_context(hook.active(self))
+            while not self.is_over and (limit := self._steps_until_due(hooks)):
+                self._advance(limit)
+                for hook in hooks:
+                    hook.after(self)
+
+    def _steps_until_due(self, hooks: Sequence[Hook]) -> int:
+        limits = [self._steps_a_stretch, *(hook.steps_until_due(self) for hook in hooks)]
+        if self.length.unit == "steps":
+            limits.append(self.length.total - self.step)
+        return min(self.of_all_processes(min(limits)))
+
+    def of_all_processes(self, value: Any) -> list[Any]:
+        return on_all(lambda: value) if self.workers.placement.spans_processes else [value]
+
+    def go_on_from(self, run: Run) -> None:
+        self.run, place = run, (run.state["step"], run.cursor.steps, run.cursor.position)
+        self.step, self.epoch_steps, self.position = map(int, local_row(place))
+
+    def new_order(self, keys: jax.Array) -> None:
+        """Draw the random keys and the order of the examples afresh."""
+        state, cursor, tally = self.run
+        new = jax.block_until_ready(self._programs.start(state["params"], keys, self._share))
+        state = state | {"key": new.state["key"]}
+        self.run = Run(state, cursor._replace(sorter=new.cursor.sorter), tally)
+
+    def add_entry(self) -> None:
+        tally, figures = jax.block_until_ready(self._programs.take_sums(self._per_worker()))
+        self.run, self.has_new_entry = self.run._replace(tally=tally), True
+        speed = self._timed[0] / self._timed[1] if self.length.unit == "steps" else None
+        self.history.add(local_row(figures), self.step, self.workers.size, speed)
+        self._timed[:] = 0
+
+    def average(self) -> tuple[PyTree, PyTree]:
+        """The whole parameters and the model's state, with the axis types of the loss."""
+        is_explicit = getattr(self.run.tally.outline, "is_explicit", True)
+        return averaged(self.run.state, self._users_workers if is_explicit else self.workers)
+
+    def _per_worker(self) -> Run:
+        return self.run._replace(state=per_worker(self.run.state))
+
+    def _advance(self, limit: int) -> None:
+        started, queue = time.perf_counter(), Queue()
+        for shard in [self.feed.shard] if self._loops else self._shards(limit):
+            frozen = self.run.state["frozen"].tree
+            if self.run.tally.outline is None:
+                tally = self._programs.outlined(self._per_worker(), shard, frozen)
+                self.run = self.run._replace(tally=tally)
+            if self._loops:
+                run = self._programs.stretch(self._per_worker(), shard, frozen, np.int32(limit))
+            else:
+                run, loss = self._programs.one_step(self._per_worker(), shard, frozen)
+                queue.add(loss)
+            self.run = run._replace(state=self.run.state | run.state)
+        tally, rows = self._programs.take_counts(jax.block_until_ready(self._per_worker()))
+        self.run, counts = self.run._replace(tally=tally), Counts(*self.workers.gather(rows).T)
+        self.history.require_finite(counts)
+        step, epoch_steps, position = (int(counter[0]) for counter in counts[:3])
+        # An endless stream's position wraps round.
+        examples, seconds = (position - self.position) % 2**32, time.perf_counter() - started
+        self.history.count(examples, counts)
+        self._timed += examples, seconds
+        if step > self.step:
+            self._steps_a_stretch = _steps_a_stretch((step - self.step) / seconds)
+        self.step, self.epoch_steps, self.position = step, epoch_steps, position
+        feed, self.has_new_entry = self.feed, False
+        self.epoch_over = feed.epoch_over if self.is_stream else position == feed.layout.examples
+        if self.epoch_over:
+            self._end_epoch()
+
+    def _shards(self, limit: int) -> Iterator[Shard]:
+        """The data of each step, where the host drives them."""
+        if self.is_stream:
+            goes_on = self.length.unit == "epochs" or self.step + limit < self.length.total
+            place = self.history.epochs, self.epoch_steps
+            yield from self.feed.take(*place, limit, goes_on, self.is_interrupted)
+            return
+        position, batches = self.position, self.stretch.batches
+        for _ in range(limit):
+            if position >= self.feed.layout.examples:
+                return
+            yield self.feed.shard
+            if batches.damper is None:
+                position += batches.batch_size
+            else:  # Asking waits for the step.
+                position = local_row(self.run.cursor.position)
+
+    def _end_epoch(self) -> None:
+        if not self.epoch_steps:
+            self._stop_without_batches()
+        changed = self._programs.next_epoch(self.run.cursor, self.run.tally, self._share)
+        self.run = Run(self.run.state, *jax.block_until_ready(changed))
+        self.history.epochs, self.epoch_steps, self.position = self.history.epochs + 1, 0, 0
+
+    def _stop_without_batches(self) -> None:
+        cure = (
+            "An iterator runs out after one pass: give an iterable such as a data loader, or a "
+            "function of the epoch's number."
+        )
+        if self.length.unit == "epochs" or not self.step:
+            raise ValueError(f"data gave no batch in epoch {self.history.epochs + 1}. {cure}")
+        steps = f"{self.step} of {self.length.total} steps"
+        warn(f"data ran out after {steps}, so fit ends there. {cure}")
+        self.is_stopped = True
+
+
+def _steps_a_stretch(steps_a_second: float) -> int:
+    few = min(_FEW_STEPS, steps_a_second * _MOST_SECONDS)
+    return int(np.clip(steps_a_second * _SECONDS_A_STRETCH, max(few, 1), 2**30))

@@ -10,7 +10,6 @@ from jax import lax
 
 from decentjax._trees import PyTree, cast_like, widen
 
-MOST_METRICS = 255
 #: The names that `Trainer.step` and the history of `fit` use themselves.
 _TAKEN = {
     *("loss", "weight", "consensus_distance", "batch_size", "lr_scale", "steps", "examples"),
@@ -45,7 +44,7 @@ class Loss(NamedTuple):
     metrics: Mapping[str, Any] | None = None
 
 
-class Outcome(NamedTuple):
+class Extras(NamedTuple):
     """What a loss function gave beside the losses.
 
     For a `Loss`, `weights` and `metrics` hold each example's sums. So do the losses, but divided by
@@ -65,7 +64,7 @@ def call(
     batch: PyTree,
     key: jax.Array | None,
     mask: jax.Array,
-) -> tuple[jax.Array, Outcome]:
+) -> tuple[jax.Array, Extras]:
     """One loss an example, and the rest."""
     if model_state is None:
         losses, new_state = loss_fn(params, batch), None
@@ -88,7 +87,7 @@ def call(
             f"loss_fn must return one loss an example, shape ({size},); got shape "
             f"{jnp.shape(losses)}. {cure if jnp.ndim(losses) else 'Drop the mean.'}"
         )
-    return losses, Outcome(new_state)
+    return losses, Extras(new_state)
 
 
 def _checked_state(new: PyTree, old: PyTree) -> PyTree:
@@ -113,7 +112,7 @@ def _checked_state(new: PyTree, old: PyTree) -> PyTree:
     return cast_like(new, old)
 
 
-def _by_example(loss: Loss, size: int, model_state: PyTree) -> tuple[jax.Array, Outcome]:
+def _by_example(loss: Loss, size: int, model_state: PyTree) -> tuple[jax.Array, Extras]:
     shape = jnp.shape(loss.values)
     if shape[:1] != (size,):
         raise ValueError(
@@ -123,10 +122,8 @@ def _by_example(loss: Loss, size: int, model_state: PyTree) -> tuple[jax.Array, 
     metrics = {} if loss.metrics is None else loss.metrics
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError("The metrics of a dj.Loss must be a dict from names to arrays.")
-    for name in sorted(_TAKEN & metrics.keys()):
+    if name := min(_TAKEN & metrics.keys(), default=None):
         raise ValueError(f"The history has its own {name!r}. Give the metric another name.")
-    if len(metrics) > MOST_METRICS:
-        raise ValueError(f"A dj.Loss may have {MOST_METRICS} metrics, got {len(metrics)}.")
 
     def spread(name: str, part: Any) -> jax.Array:
         own = jnp.shape(part)
@@ -142,10 +139,10 @@ def _by_example(loss: Loss, size: int, model_state: PyTree) -> tuple[jax.Array, 
     tokens = max(math.prod(shape[1:]), 1)
 
     def summed(values: jax.Array) -> jax.Array:
-        # What has no weight may be NaN.
+        # A value whose weight is zero may be NaN.
         weighted = jnp.where(weights != 0, values, 0) * weights
         return weighted.sum(tuple(range(1, len(shape))))
 
     sums = {name: summed(spread(f"metrics[{name!r}]", part)) for name, part in metrics.items()}
-    outcome = Outcome(model_state, summed(jnp.ones_like(weights)), sums, tokens)
-    return summed(widen(loss.values)) / tokens, outcome
+    extras = Extras(model_state, summed(jnp.ones_like(weights)), sums, tokens)
+    return summed(widen(loss.values)) / tokens, extras

@@ -5,13 +5,14 @@ import inspect
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
-from decentjax._trees import PyTree, is_floating, is_key, nodes, require_floating
-from decentjax.training._nnx import NnxModel, is_nnx_model
+from decentjax._nnx import NnxModel
+from decentjax._trees import PyTree, Shared, is_floating, is_key, nodes, require_floating
+from decentjax.workers import Workers, require_exact
 
 _TRAINED, _FROZEN, _CONSTANT = range(3)
 
@@ -31,6 +32,8 @@ class Structure:
     nnx: NnxModel | None = dataclasses.field(compare=False)
     #: How each leaf of `(params, frozen, model_state)` is sharded within a worker.
     specs: tuple[Any, ...] = ()
+    #: Tells an island that the state around this has a row for each worker.
+    has_worker_axis = True
 
     def __repr__(self) -> str:
         trained, frozen = map(self.roles.count, (_TRAINED, _FROZEN))
@@ -59,24 +62,42 @@ class Structure:
         return (whole,) if model_state is None else (whole, model_state)
 
 
-class Parts(NamedTuple):
-    """`params` and `frozen` have the same tree, each with None for the other's leaves."""
+class State(TypedDict, total=False):
+    """The state of a `Trainer`, and of a run of `fit` or `sweep`."""
 
+    #: The trained leaves, with None for the others. This and the next four have a row a worker.
     params: PyTree
-    frozen: PyTree
     model_state: PyTree
+    optimizer: Any
+    key: jax.Array
+    step: jax.Array
+    #: The other leaves. This and the next never change, so a compiled step doesn't return them.
+    frozen: Shared
     structure: Structure
 
 
-def split(model: Any, model_state: PyTree, loss_fn: Callable[..., Any], trainable: Any) -> Parts:
+def placed(state: State, workers: Workers) -> State:
+    """What `split` gave, on the devices."""
+    params, frozen, model_state = parts = state["params"], state["frozen"], state["model_state"]
+    specs = tuple(jax.P(*workers.placement.model_spec(leaf)) for leaf in jax.tree.leaves(parts))
+    return State(
+        params=workers.replicate(params),
+        frozen=workers.placement.share(frozen),
+        model_state=workers.replicate(model_state),
+        structure=dataclasses.replace(state["structure"], specs=specs),
+    )
+
+
+def split(model: Any, model_state: PyTree, loss_fn: Callable[..., Any], trainable: Any) -> State:
+    """The model's own parts of a state, for one worker."""
     nnx = graph = None
-    if is_nnx_model(model):
+    # Nobody holds such a model without having imported Flax or Equinox, which are slow to import.
+    if isinstance(model, getattr(sys.modules.get("flax.nnx"), "Module", ())):
         if model_state is not None:
             raise ValueError("An NNX model carries its own state; leave model_state out.")
         nnx = NnxModel(model, loss_fn)
         model, model_state, graph = nnx.params, nnx.model_state, nnx.identity()
         nnx.params = None  # So that the first parameters can be freed.
-    # Nobody holds such a model without having imported Equinox.
     module = getattr(sys.modules.get("equinox"), "Module", ())
     is_equinox = bool(module) and any(isinstance(node, module) for node in nodes(model))
     leaves, treedef = jax.tree.flatten(model)
@@ -108,12 +129,14 @@ def split(model: Any, model_state: PyTree, loss_fn: Callable[..., Any], trainabl
         own = [leaf if role == wanted else None for leaf, role in zip(leaves, roles, strict=True)]
         return jax.tree.unflatten(treedef, own) if wanted in roles else None
 
-    params = part(_TRAINED)
+    params, frozen = part(_TRAINED), part(_FROZEN)
     cure = "Write 0.0 for 0, freeze the leaf with trainable=, or move it to model_state."
     require_floating(params, "Training", cure)
+    require_exact((params, frozen), "params")
+    require_exact(model_state, "model_state")
     constants = tuple(leaf for leaf, role in zip(leaves, roles, strict=True) if role == _CONSTANT)
     structure = Structure(treedef, roles, constants, is_equinox, graph, nnx)
-    return Parts(params, part(_FROZEN), model_state, structure)
+    return State(params=params, frozen=Shared(frozen), model_state=model_state, structure=structure)
 
 
 def _mask(trainable: Any, params: PyTree, is_nnx: bool) -> list[bool]:

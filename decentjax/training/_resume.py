@@ -1,104 +1,81 @@
-"""Save a run, and go on from a checkpoint or from an earlier result."""
+"""What a run of `fit` stores, and how another goes on from that: from a folder, or from memory.
+
+A checkpoint holds a `Trainer`'s state, and three more parts: `damper`, `sorter`, and `epoch`, which
+has the rest of the cursor and the tally's `loss_sum`, `dropped` and `sent`.
+"""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
-from decentjax._trees import PyTree, Shared, survives_resizing
-from decentjax.checkpoint import warn_of_saved_settings
-from decentjax.cluster import average_rows, each_array
-from decentjax.data import StreamFeed
-from decentjax.training._checkpoint_run import RunCheckpoints
+from decentjax.checkpoint import FitCheckpoints, Restored, Snapshot
+from decentjax.training._batches import Cursor
 from decentjax.training._history import History
-from decentjax.training._program import NEVER
-from decentjax.training._run import Ending, Run, local
-from decentjax.training._step import State
+from decentjax.training._loop import Loop
+from decentjax.training._step import per_worker
+from decentjax.training._stretch import NEVER, Run, Tally
 
-#: The parts of the state that another number of workers takes over, as their average.
+#: The parts that a run with other workers or data takes over; other workers get their average.
 _AVERAGED = ("params", "model_state", "optimizer", "damper", "step")
+_TALLIED = ("loss_sum", "dropped", "sent")
 
 
-def save(run: Run, checkpoints: RunCheckpoints) -> None:
-    sums = run.workers.gather(run.state["tally"]["sums"])
-    used = len(np.trim_zeros(sums.any(axis=0), "b"))
-    progress = {"counts": run.history.counts(), "sums": sums[:, :used]}
-    metadata = {"history": run.history.records, "run": checkpoints.identity, "progress": progress}
-    position = run.feed.position if isinstance(run.feed, StreamFeed) else None
-    checkpoints.save(run.step, _stored(run), metadata, process_metadata=position, background=True)
+def _parts(run: Run) -> dict[str, Any]:
+    epoch = run.cursor._asdict() | {name: getattr(run.tally, name) for name in _TALLIED}
+    parts = {name: epoch.pop(name) for name in ("damper", "sorter")}
+    return per_worker(run.state) | parts | {"epoch": epoch, "frozen": run.state["frozen"]}
 
 
-def restore(run: Run, checkpoints: RunCheckpoints, resize: bool) -> bool:
+def stored(loop: Loop, identity: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+    """The state, the metadata, and the position of this process's loader."""
+    progress = {"counts": loop.history.counts(), "sums": loop.workers.gather(loop.run.tally.sums)}
+    metadata = {"history": loop.history.records, "run": identity, "progress": progress}
+    return _parts(loop.run), metadata, loop.feed.position if loop.is_stream else None
+
+
+def snapshot(loop: Loop) -> Snapshot:
+    """For `resume_from`. A run keeps its own frozen leaves, and between epochs its own loader."""
+    state, metadata, position = stored(loop, {"sizes": loop.feed.sizes})
+    return Snapshot.of(state | {"frozen": None}, metadata, position if loop.epoch_steps else None)
+
+
+def from_snapshot(loop: Loop, saved: Snapshot) -> None:
+    like, manifest = _parts(loop.run), saved.manifest
+    theirs = manifest["workers"], manifest["metadata"]["run"]["sizes"]
+    is_same = theirs == (loop.workers.size, loop.feed.sizes)
+    found = saved.restore(like, loop.workers, like.keys() - {"frozen"} if is_same else _AVERAGED)
+    # An iterator that is passed again is where the earlier run has left it.
+    _go_on(
+        loop, found, is_same, skips=not (loop.is_stream and isinstance(loop.feed.data, Iterator))
+    )
+
+
+def from_folder(loop: Loop, checkpoints: FitCheckpoints, resize: bool) -> bool:
     """Go on from the newest checkpoint, and tell whether there was one."""
-    like, workers = _stored(run), run.workers
-    # This stays if the checkpoint is of other workers or data, so that its epoch starts again.
-    like["epoch"] = like["epoch"] | {"steps": workers.replicate(np.int32(-1))}
-    found = checkpoints.restore(like, average=_AVERAGED if resize else None)
-    if found is None:
-        return False
-    state, records = dict(found.state), found.metadata["history"]
-    run.frozen = state.pop("frozen", Shared(None)).tree
-    restarts = local(state["epoch"]["steps"]) < 0
-    if restarts:
-        state["epoch"] = workers.replicate(jax.tree.map(np.zeros_like, local(state["epoch"])))
-    # Format 1 has an entry for each epoch, and its counts are all in the state.
-    counts = {"epochs": len(records), "examples": int(local(state["epoch"]["position"]))}
-    progress = found.metadata.get("progress", {"counts": counts, "sums": [[]]})
-    run.history, sums = History(records, **progress["counts"]), np.array(progress["sums"])
-    if restarts:
-        run.history.carry(found.saved_workers, float(sums[:, :1].sum()))
-    elif isinstance(run.feed, StreamFeed) and (positions := found.process_metadata):
+    found = checkpoints.restore_run(_parts(loop.run), _AVERAGED if resize else None)
+    if found is not None:
+        _go_on(loop, *found, skips=True)
+    return found is not None
+
+
+def _go_on(loop: Loop, found: Restored, is_same: bool, skips: bool) -> None:
+    """Unless it `is_same`, with the same workers and data, an unfinished epoch starts again."""
+    parts, progress, n = found.state, found.metadata["progress"], loop.workers.size
+    epoch, sums = parts["epoch"] | parts, np.array(progress["sums"])
+    cursor = Cursor(*(epoch[name] for name in Cursor._fields))
+    loop.history = History(list(found.metadata["history"]), **progress["counts"])
+    if not is_same:
+        loop.history.carry(found.saved_workers, float(sums[:, :1].sum()))
+        sums = sums[:1, :0]
+    elif loop.is_stream and (positions := found.process_metadata):
         if len(positions) == jax.process_count():
-            run.feed.resume(positions[jax.process_index()])
-        elif run.feed.is_whole:
-            run.feed.resume(positions[0])
-    _go_on(run, state, None if restarts else sums)
-    return True
-
-
-def take_over(run: Run, ending: Ending) -> None:
-    """Go on from the end of another run, whose workers or data may differ."""
-    workers, saved_workers = run.workers, len(ending.state["step"])
-    resized = saved_workers != workers.size
-    is_same = not resized and ending.sizes == run.feed.sizes
-    warn_of_saved_settings(ending.state["optimizer"], run.state["optimizer"])
-    state = {}
-    for part in ending.state if is_same else _AVERAGED:
-        theirs, ours = ending.state[part], run.state[part]
-        if _kind(theirs, resized) != _kind(ours, resized):
-            raise ValueError(f"resume_from is of another kind of run: its {part} differs.")
-
-        def take(ours: jax.Array, theirs: jax.Array, survives: bool) -> jax.Array:
-            if resized and not survives:
-                return ours
-            theirs = workers.replicate(each_array(average_rows, theirs)) if resized else theirs
-            # A copy, since the run donates its state.
-            return jax.device_put(workers.shard(theirs), ours.sharding, may_alias=False)
-
-        with jax.set_mesh(None):
-            state[part] = jax.tree.map(take, ours, theirs, survives_resizing(ours))
-    epochs, position = ending.place or (len(ending.records), None)
-    run.history = History(list(ending.records), epochs)
-    if isinstance(run.feed, StreamFeed) and is_same:
-        run.feed.resume(position, skips=not isinstance(run.feed.data, Iterator))
-    _go_on(run, state, None)
-
-
-def _go_on(run: Run, state: State, sums: np.ndarray | None) -> None:
-    old = run.state["tally"]["sums"]
-    tally = {"sums": np.zeros(old.shape, old.dtype), "bad_step": np.full(len(old), NEVER, np.int32)}
-    if sums is not None:
-        tally["sums"][:, : sums.shape[1]] = sums
-    placed = jax.tree.map(lambda x: x.sharding, run.state["tally"])
-    run.state |= state | {"tally": jax.device_put(run.workers.shard(tally), placed)}
-    run.locate()
-
-
-def _stored(run: Run) -> State:
-    return run.saved_state() | ({} if run.frozen is None else {"frozen": Shared(run.frozen)})
-
-
-def _kind(tree: PyTree, resized: bool) -> object:
-    if resized:
-        tree = jax.tree.map(lambda x, kept: x if kept else None, tree, survives_resizing(tree))
-    return jax.tree.structure(tree), [(x.shape[1:], x.dtype) for x in jax.tree.leaves(tree)]
+            loop.feed.resume(positions[jax.process_index()], skips)
+        elif loop.feed.is_whole:
+            loop.feed.resume(positions[0], skips)
+    sums = np.broadcast_to(sums, (n, sums.shape[1])).astype(epoch["loss_sum"].dtype)
+    sums, bad_step = loop.workers.shard((sums, np.full(n, NEVER, np.int32)))
+    tally = Tally(sums=sums, bad_step=bad_step, **{name: epoch[name] for name in _TALLIED})
+    state = loop.run.state | per_worker(parts) | {"frozen": parts["frozen"]}
+    loop.go_on_from(Run(state, cursor, tally))

@@ -1,33 +1,122 @@
 """`sweep`: many small runs as a few compiled programs."""
 
+import dataclasses
+import functools
 import inspect
 import itertools
 import numbers
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from decentjax._checks import integer
-from decentjax._trees import PyTree
-from decentjax.cluster import Workers
-from decentjax.damping import Damper
-from decentjax.data import ArrayFeed, is_stream
+from decentjax._checks import choice, integer
+from decentjax._progress import progress_bar
+from decentjax._trees import PyTree, nbytes, select
+from decentjax.collectives import largest_under_vmap
+from decentjax.damping import Damper, require_damper_scaling
+from decentjax.data import ArrayFeed, Shard, is_stream
 from decentjax.ordering import Sorter
-from decentjax.training import _setup
-from decentjax.training._optimizer_state import require_damper_scaling
-from decentjax.training._program import Setup
-from decentjax.training._progress import progress_bar
-from decentjax.training._sweep_program import Outcome, Start, SweepProgram
-from decentjax.training._sweep_result import SweepResult
-from decentjax.training._trainer import Trainer
+from decentjax.training._batches import Batches
+from decentjax.training._history import History, Record
+from decentjax.training._hooks import checked_metrics
+from decentjax.training._model import State, placed, split
+from decentjax.training._step import Step, averaged, check_arguments, per_worker
+from decentjax.training._stretch import Counts, Run, Stretch
+from decentjax.workers import Workers, compiled_for_each, keys_for, memory_of
 
 _MOST_RUNS, _ENTRIES = 100_000, 50
+_RUNS_ONCE = {"xla_backend_optimization_level": 0}
 #: `to_frame` and the history have these columns of their own.
 _RESERVED = ("seed", "diverged", "steps", "examples", "loss", "batch_size", "metric", "maximize")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SweepResult:
+    """The histories of all runs of a `sweep`. `decentjax.plot.sweep` draws them.
+
+    Attributes:
+      grid: for each setting its values, or their labels.
+      seeds: the seeds.
+      history: the keys of `fit`'s history, without the speeds. Each is an array of shape
+        `(*grid, seeds, entries)`, and NaN from where a run diverged.
+      diverged: of shape `(*grid, seeds)`: whether the loss or the parameters turned non-finite.
+    """
+
+    grid: dict[str, list[Any]]
+    seeds: list[int]
+    history: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    diverged: np.ndarray = dataclasses.field(repr=False)
+
+    @classmethod
+    def _of(
+        cls, grid: Any, seeds: list[int], points: list[list[list[Record]]], entries: int
+    ) -> Any:
+        runs, shape = [run for point in points for run in point], (*map(len, grid.values()), -1)
+        names = dict.fromkeys(name for run in runs for record in run[:1] for name in record)
+        history = {name: np.full((len(runs), entries), np.nan) for name in names or ["loss"]}
+        for i, run in enumerate(runs):
+            for name, values in history.items():
+                values[i, : len(run)] = [record[name] for record in run]
+        history = {name: values.reshape(*shape, entries) for name, values in history.items()}
+        return cls(grid, seeds, history, np.reshape([len(run) < entries for run in runs], shape))
+
+    def best(self, metric: str = "loss", *, maximize: bool = False, **fixed: Any) -> dict[str, Any]:
+        """The point with the best last entry, in the mean over seeds, none of which diverged.
+
+        Args:
+          metric: a key of the history.
+          maximize: whether more is better.
+          **fixed: look only at the points with these settings, such as `algorithm="gossip"`.
+
+        Returns:
+          A value, or its label, for each setting.
+        """
+        indices = {}
+        for name, label in fixed.items():
+            if label not in self.grid[choice("A setting", name, self.grid)]:
+                raise ValueError(f"{name} has no value {label!r}, only {self.grid[name]}.")
+            indices[name] = self.grid[name].index(label)
+        index = self.best_index(metric, maximize, indices)
+        if index is None:
+            raise ValueError(f"At each of these points a run diverged, or its {metric} is NaN.")
+        return self.point(index)
+
+    # `decentjax.plot` uses these three. They are not public.
+
+    def best_index(
+        self, metric: str, maximize: bool, fixed: dict[str, int]
+    ) -> tuple[int, ...] | None:
+        scores = self.history[choice("metric", metric, self.history)][..., -1].mean(-1)
+        indices = [index for index in self.indices(fixed) if not np.isnan(scores[index])]
+        return (max if maximize else min)(indices, key=lambda index: scores[index], default=None)
+
+    def indices(self, fixed: dict[str, int]) -> Iterator[tuple[int, ...]]:
+        for index in np.ndindex(self.diverged.shape[:-1]):
+            if all(fixed.get(name, i) == i for name, i in zip(self.grid, index, strict=True)):
+                yield index
+
+    def point(self, index: tuple[int, ...]) -> dict[str, Any]:
+        return {name: self.grid[name][i] for name, i in zip(self.grid, index, strict=True)}
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each entry of each run.
+
+        Returns:
+          Its columns are the settings, `seed`, `diverged`, and the keys of the history.
+        """
+        import pandas
+
+        *points, seeds, _ = np.indices(self.history["loss"].shape).reshape(len(self.grid) + 2, -1)
+        columns = zip(self.grid.items(), points, strict=True)
+        settings = {name: [labels[i] for i in indices] for (name, labels), indices in columns}
+        marks = {"seed": np.take(self.seeds, seeds), "diverged": self.diverged[*points, seeds]}
+        history = {name: values.ravel() for name, values in self.history.items()}
+        return pandas.DataFrame(settings | marks | history)
 
 
 def sweep(
@@ -98,7 +187,7 @@ def sweep(
     fixed = None if isinstance(batch_size, Damper) else integer("batch_size", batch_size)
     n = (1 if shards is None else len(shards)) if workers is None else integer("workers", workers)
     device = jax.local_devices()[0]
-    budget = _memory_of(device) // 2 if max_bytes is None else integer("max_bytes", max_bytes)
+    budget = memory_of(device) // 2 if max_bytes is None else integer("max_bytes", max_bytes)
     shape, team = tuple(map(len, values.values())), Workers(n, [device])
     points = {
         index: {name: values[name][i] for name, i in zip(values, index, strict=True)}
@@ -106,28 +195,29 @@ def sweep(
     }
     # With plain values, each point's settings are checked before anything runs.
     txs = [make_tx(**point) for point in points.values()]
-    trainer = [Trainer(loss_fn, tx, workers=team, trainable=trainable) for tx in txs].pop()
+    check_arguments(loss_fn, *txs)
 
     starts, feed = [], None
     for seed in seeds:
         own = params(seed) if inspect.isroutine(params) or hasattr(params, "func") else params
-        parts = trainer._placed(trainer._split(own, model_state), team)
+        model = placed(split(own, model_state, loss_fn, trainable), team)
         if feed is None or shards is None:
             feed = ArrayFeed(data, team, shards, fixed, False, seed)
-        starts.append(Start(*parts[:3], trainer._keys(seed, 0, team), feed.shard))
+        starts.append(_Start({**model, "structure": None}, keys_for(team, seed), feed.shard))
     assert feed is not None
     for tx in txs if fixed is None else ():
-        require_damper_scaling(tx, parts.params)
-    stateful = parts.model_state is not None
-    drawing = _setup.choose_drawing(
-        fixed or batch_size, order, microbatch_size, feed.layout, n, stateful
-    )
-    setup = Setup(trainer._step(parts.structure, team), team, *drawing, feed.layout, True)
+        require_damper_scaling(tx, model["params"])
+    has_state = model["model_state"] is not None
+    batches = Batches.of(fixed or batch_size, order, microbatch_size, feed.layout, n, has_state)
+    step = Step(loss_fn, txs[0], model["structure"], team.placement)
     lengths = [min(log_every, steps - done) for done in range(0, steps, log_every)]
     first = next(iter(points.values()))
     traced = [name for name in values if _are_floats(values[name]) and _takes(make_tx, first, name)]
 
-    histories: dict[tuple[int, ...], list[Outcome]] = {}
+    def stretch_for(point: dict[str, Any]) -> Stretch:
+        return Stretch(dataclasses.replace(step, tx=make_tx(**point)), batches)
+
+    histories: dict[tuple[int, ...], list[list[Record]]] = {}
     done = 0.0
     with progress_bar(progress, "run", len(points) * len(seeds)) as show:
 
@@ -138,12 +228,148 @@ def sweep(
         def key(index: tuple[int, ...]) -> list[int]:
             return [i for name, i in zip(values, index, strict=True) if name not in traced]
 
+        side_by_side = _SideBySide(stretch_for, team, evaluate, lengths, budget, advance)
         for _, group in itertools.groupby(sorted(points, key=key), key):
             indices = list(group)
-            program = SweepProgram(setup, make_tx, evaluate, feed.sizes, budget, advance)
-            runs = program.run([points[i] for i in indices], traced, starts, lengths)
+            runs = side_by_side.run([points[i] for i in indices], traced, starts)
             histories |= dict(zip(indices, runs, strict=True))
     return SweepResult._of(labels, seeds, [histories[index] for index in points], len(lengths))
+
+
+class _Start(NamedTuple):
+    """What differs by seed."""
+
+    model: Any
+    keys: jax.Array
+    shard: Shard
+
+
+@dataclasses.dataclass(frozen=True)
+class _SideBySide:
+    """Runs the stretches of `fit` under `vmap`, over points and over seeds."""
+
+    stretch_for: Callable[[dict[str, Any]], Stretch]
+    workers: Workers
+    evaluate: Callable[..., Any] | None
+    #: The steps of each entry of the history.
+    lengths: list[int]
+    max_bytes: int
+    #: Progress callback: gets the number of runs that the steps just made amount to.
+    advance: Callable[[float], None]
+
+    def run(self, points: list[Any], traced: list[str], starts: list[_Start]) -> list[list[Any]]:
+        """The records of each point and seed. The points differ only in the `traced` settings."""
+        settings = [{name: np.asarray(point[name], float) for name in traced} for point in points]
+        try:
+            (rows, columns), start, entry = self._compile(points[0], settings, starts)
+        except (TypeError, ValueError):
+            if not traced:
+                raise
+            return [self.run([point], [], starts)[0] for point in points]
+        records: list[list[Any]] = [[] for _ in points]
+        for s, p in itertools.product(range(0, len(starts), columns), range(0, len(points), rows)):
+            some_starts = _stacked(starts[s : s + columns], columns)
+            some = _stacked(settings[p : p + rows], rows), some_starts
+            shape = min(rows, len(points) - p), min(columns, len(starts) - s)
+            run, entries = start(*some), []
+            for length in self.lengths:
+                run, figures = entry(*some, run, np.int32(length))
+                entries.append(jax.device_get(figures))
+                self.advance(np.prod(shape) * length / sum(self.lengths))
+            for i, j in np.ndindex(shape):
+                records[p + i].append(_records(entries, (i, j)))
+        return records
+
+    def _compile(self, point: Any, settings: list[Any], starts: list[_Start]) -> tuple[Any, ...]:
+        """How many points and seeds fit side by side, and the programs that start and step them."""
+        points, seeds = len(settings), len(starts)
+        while True:
+            some_starts = _stacked.eval_shape(starts[:1], seeds)
+            likes = _stacked.eval_shape(settings[:1], points), some_starts
+            start = jax.jit(_over_runs(self._start, point, points, 0)).trace(*likes)
+            needed, is_one = nbytes(start.out_info), points * seeds == 1
+            if needed <= self.max_bytes or is_one:
+                stepper = jax.jit(_over_runs(self._entry, point, points, 1), donate_argnums=2)
+                entry = stepper.lower(*likes, start.out_info, np.int32(1)).compile()
+                if (memory := entry.memory_analysis()) is not None:
+                    needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+                if needed <= self.max_bytes or is_one:
+                    return (points, seeds), start.lower().compile(_RUNS_ONCE), entry
+            runs = max(min(points * seeds * self.max_bytes // needed, points * seeds - 1), 1)
+            points, seeds = max(runs // seeds, 1), min(seeds, runs)
+
+    def _start(self, point: dict[str, Any], start: _Start) -> Run:
+        first = self._each(self.stretch_for(point).start)
+        run = first(start.model["params"], start.keys, start.shard.share)
+        return run._replace(state=per_worker(start.model | run.state))
+
+    def _entry(self, point: dict[str, Any], start: _Start, first: Run, length: Any) -> Any:
+        """The run after `length` steps, and what the history needs of them."""
+        stretch, shard, frozen = self.stretch_for(point), start.shard, start.model["frozen"].tree
+
+        def to_end_of_epoch(carry: tuple[Run, Any, Any]) -> tuple[Run, Any, Any]:
+            before, left, examples = carry
+            state, cursor, tally = stretch(before, shard, frozen, left)
+            left -= largest_under_vmap(cursor.steps[0] - before.cursor.steps[0])
+            examples += cursor.position[0] - before.cursor.position[0]
+            is_over: Any = cursor.position[0] == stretch.batches.layout.examples
+
+            def next_epoch(*old: Any) -> Any:
+                return select(is_over, self._each(stretch.next_epoch)(*old, shard.share), old)
+
+            new = jax.lax.cond(largest_under_vmap(is_over), next_epoch, lambda *x: x, cursor, tally)
+            return Run(state, *new), left, examples
+
+        run = first._replace(tally=stretch.outlined(first, shard, frozen))
+        run, _, examples = jax.lax.while_loop(lambda c: c[1] > 0, to_end_of_epoch, (run, length, 0))
+        tally, counts = self._each(stretch.take_counts)(run)
+        _, figures = self._each(stretch.take_sums)(run._replace(tally=tally))
+        metrics = self._evaluated(start.model | run.state | {"structure": stretch.step.structure})
+        return run._replace(tally=first.tally), (examples, counts, figures, metrics)
+
+    def _each(self, fn: Callable[..., Any]) -> Any:
+        return compiled_for_each(fn, self.workers.placement)
+
+    def _evaluated(self, state: State) -> dict[str, Any]:
+        if self.evaluate is None:
+            return {}
+        model = state["structure"].for_evaluation(*averaged(state, self.workers))
+        try:
+            metrics = self.evaluate(*model)
+        except jax.errors.JAXTypeError as error:
+            error.add_note("sweep traces evaluate. Write it with jax.numpy, and without float().")
+            raise
+        if not isinstance(metrics, Mapping) or any(map(jnp.ndim, metrics.values())):
+            checked_metrics(metrics, {})
+        return dict(metrics)
+
+
+def _records(entries: list[Any], index: tuple[int, int]) -> list[Record]:
+    """One run's history. It ends before the entry in which the run diverged, if it did."""
+    history = History()
+    for entry in entries:
+        examples, rows, figures, metrics = jax.tree.map(lambda x: x[index], entry)
+        figures = jax.tree.map(lambda x: x[0], figures)
+        history.count(int(examples), counts := Counts(*rows.T))
+        with warnings.catch_warnings(action="ignore"):  # Such a run is marked instead.
+            record = history.add(figures, int(counts.step[0]), len(rows))
+        if not (counts.finite.all() and np.isfinite(record["loss"])):
+            return history.records[:-1]
+        record |= checked_metrics(metrics, record)
+    return history.records
+
+
+def _over_runs(fn: Callable[..., Any], point: Any, points: int, stateful: int) -> Any:
+    """`fn(point, start)`, or with a run and a length too. Points share their seeds' data."""
+    more = (0, None) * stateful
+    over_seeds = jax.vmap(lambda settings, *rest: fn(point | settings, *rest), (None, 0, *more))
+    return jax.vmap(over_seeds, (0, None, *more), axis_size=points)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _stacked(trees: list[Any], count: int) -> PyTree:
+    """`count` of the trees, stacked. The last is repeated if there are fewer."""
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *trees, *trees[-1:] * (count - len(trees)))
 
 
 def _checked_seeds(seeds: Any) -> list[int]:
@@ -185,8 +411,3 @@ def _takes(make_tx: Callable[..., Any], point: dict[str, Any], name: str) -> boo
     except Exception:
         return False
     return True
-
-
-def _memory_of(device: Any) -> int:
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

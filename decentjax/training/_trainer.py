@@ -1,8 +1,6 @@
 """`Trainer`: a compiled step for a loop of your own."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,26 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import PartitionSpec as P
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, Shared, count_examples, lists_to_arrays
-from decentjax.cluster import (
-    Mapped,
-    Workers,
-    is_traced,
-    require_exact,
-    require_leading_axis,
-    retyped,
+from decentjax._trees import PyTree, lists_to_arrays
+from decentjax.data import Dealer, Shard, Share
+from decentjax.training._gradients import Draw, microbatch_sizes
+from decentjax.training._model import State, Structure, placed, split
+from decentjax.training._step import (
+    Step,
+    averaged,
+    check_arguments,
+    per_worker,
 )
-from decentjax.collectives import resolve
-from decentjax.data import Dealer, Shard, Share, as_arrays
-from decentjax.training._compiled import Compiled, Queue, on_workers
-from decentjax.training._gradients import Draw, Part, microbatch_sizes
-from decentjax.training._model import Parts, Structure, split
-from decentjax.training._optimizer_state import unfinished_window
-from decentjax.training._step import State, Step
-from decentjax.transforms import checked_optimizer
+from decentjax.workers import (
+    Mapped,
+    Queue,
+    Regions,
+    Workers,
+    checked_workers,
+    compiled_for_each,
+    keys_for,
+    require_leading_axis,
+)
 
 
 class Trainer:
@@ -41,7 +41,7 @@ class Trainer:
     Args:
       loss_fn: as for `fit`: it returns one loss an example, or a `Loss`.
       tx: a transformation that communicates, such as `dj.allreduce(optax.adam(1e-3))`. It gets
-        `value=` if it needs the loss.
+        each worker's loss as `value=`.
       workers: a number or a `Workers`. By default one a device.
       trainable: True or False for each leaf (or subtree) of the parameters, a function of them that
         gives that, or an NNX filter. The other leaves are held once a device, may have any dtype,
@@ -71,16 +71,12 @@ class Trainer:
         local_data: bool = False,
         overlap: bool = True,
     ) -> None:
-        if not callable(loss_fn):
-            raise TypeError(f"loss_fn must be a function, got a {type(loss_fn).__name__}.")
-        checked_optimizer(tx, "tx")
-        if not isinstance(workers, Workers):
-            workers = Workers(None if workers is None else integer("workers", workers))
-        self.workers, self._overlap = workers, bool(overlap)
+        check_arguments(loss_fn, tx)
+        self.workers, self._overlap = checked_workers(workers), bool(overlap)
         self._loss_fn, self._tx, self._trainable = loss_fn, tx, trainable
         self._sizes = None if microbatch_size is None else microbatch_sizes(microbatch_size)
-        self._dealer = Dealer(workers, local_data)
-        self._stepper = Mapped(self._on_all, workers._placement, donate_argnums=0)
+        self._dealer = Dealer(self.workers, local_data)
+        self._stepper = Mapped(self._on_all, self.workers.placement, donate_argnums=0)
         self._queue = Queue()
 
     def init(self, params: PyTree, model_state: PyTree = None, *, seed: int = 0) -> State:
@@ -91,11 +87,10 @@ class Trainer:
           model_state: as for `fit`.
           seed: for the keys that the loss gets.
         """
-        keys = self._keys(integer("seed", seed, 0), 0, self.workers)
-        parts = self._placed(self._split(params, model_state), self.workers)
-        step = self._step(parts.structure, self.workers)
-        state = Compiled(on_workers(step.start, step.placement))(parts.params, keys)
-        return parts._asdict() | state | {"frozen": Shared(parts.frozen)}
+        keys = keys_for(self.workers, integer("seed", seed, 0))
+        model = placed(split(params, model_state, self._loss_fn, self._trainable), self.workers)
+        start = compiled_for_each(self._step(model["structure"]).start, self.workers.placement)
+        return model | start(model["params"], keys)
 
     def step(self, state: State, batch: PyTree, **extra: Any) -> tuple[State, dict[str, jax.Array]]:
         """Train on one batch. This compiles once for each shape, and donates the state.
@@ -108,12 +103,9 @@ class Trainer:
         Returns:
           The new state, and each worker's `loss`, `weight` and metrics, for `reduce`.
         """
-        own = {part: state[part] for part in ("params", "model_state", "optimizer", "key", "step")}
-        shard = self._deal(batch, state["step"])
-        frozen, structure = state["frozen"].tree, state["structure"]
-        own, metrics = self._stepper._dispatch(
-            own, shard, frozen, structure, lists_to_arrays(extra)
-        )
+        shard, extra = self._dealer.deal_whole(batch, state["step"]), lists_to_arrays(extra)
+        fixed = state["frozen"].tree, state["structure"]
+        own, metrics = self._stepper.dispatch(per_worker(state), shard, *fixed, extra)
         self._queue.add(metrics["loss"])
         return state | own, metrics
 
@@ -122,8 +114,7 @@ class Trainer:
 
         With a `model_state` of your own, it is the pair `(params, model_state)`.
         """
-        structure = state["structure"]
-        whole, model_state = self._averaged(state, state["frozen"].tree, structure, self.workers)
+        structure, (whole, model_state) = state["structure"], averaged(state, self.workers)
         if structure.nnx is not None:
             return structure.model(whole, model_state)
         return whole if model_state is None else (whole, model_state)
@@ -141,71 +132,9 @@ class Trainer:
         }
         return means | {"weight": total}
 
-    def _keys(self, seed: int, resumed_entries: int, workers: Workers) -> jax.Array:
-        with jax.set_mesh(None):
-            return workers.split(jax.random.fold_in(jax.random.key(seed), resumed_entries))
-
-    def _split(self, params: PyTree, model_state: PyTree) -> Parts:
-        parts = split(params, model_state, self._loss_fn, self._trainable)
-        require_exact((parts.params, parts.frozen), "params")
-        require_exact(parts.model_state, "model_state")
-        return parts
-
-    def _placed(self, parts: Parts, workers: Workers) -> Parts:
-        specs = tuple(P(*workers._model_spec(leaf)) for leaf in jax.tree.leaves(parts[:3]))
-        return Parts(
-            workers.replicate(parts.params),
-            workers._share(parts.frozen),
-            workers.replicate(parts.model_state),
-            dataclasses.replace(parts.structure, specs=specs),
-        )
-
-    def _step(self, structure: Structure, workers: Workers) -> Step:
-        explicit = tuple(self.workers.mesh.explicit_axes)
-        return Step(self._loss_fn, self._tx, structure, workers._placement, explicit, self._overlap)
-
-    def _averaged(
-        self, state: State, frozen: PyTree, structure: Structure, workers: Workers
-    ) -> tuple[PyTree, PyTree]:
-        """The whole parameters and the model's state, in arrays of this process where possible."""
-        params, model_state = workers.average((state["params"], state["model_state"]))
-        return structure.whole(params, workers._unshare(frozen)), model_state
-
-    def _deal(self, batch: PyTree, steps: jax.Array) -> Shard:
-        batch, dealer = as_arrays(batch, "batch", keep_jax=True), self._dealer
-        examples = count_examples(batch, "batch")
-        leaves = [leaf for leaf in jax.tree.leaves(batch) if isinstance(leaf, jax.Array)]
-        if is_traced((batch, steps)) or not all(leaf.is_fully_addressable for leaf in leaves):
-            return jax.jit(self._deal_on_devices)(batch)
-        # Reading the step waits for it, so only do that if it matters whose turn it is.
-        step = int(np.asarray(steps.addressable_data(0))[0]) if examples % dealer.hands else 0
-        return dealer.deal(
-            as_arrays(batch, "batch"),
-            dealer.rows(examples, step),
-            math.ceil(examples / dealer.hands),
-            examples * self.workers.size // dealer.hands,
-        )
-
-    def _deal_on_devices(self, batch: PyTree) -> Shard:
-        placement, n = self.workers._placement, self.workers.size
-        examples = count_examples(batch, "batch")
-        if examples % n:
-            raise ValueError(
-                f"A batch that is traced, or spans processes, must divide among the {n} workers; "
-                f"it has {examples} examples."
-            )
-        width, mesh = examples // n, placement.mesh
-        first = np.arange(n, dtype=np.int32) % placement.per_group * width
-
-        def deal(batch: PyTree) -> Shard:
-            pool = jax.tree.map(lambda x: x.reshape(placement.groups, -1, *x.shape[1:]), batch)
-            return Shard(pool, Share(jnp.asarray(first), jnp.full(n, width), jnp.full(n, examples)))
-
-        if not mesh.explicit_axes:
-            return deal(batch)
-        with jax.sharding.use_abstract_mesh(placement.auto_mesh.abstract_mesh):
-            shard = deal(retyped(batch, placement.auto_mesh))
-        return retyped(shard, mesh, P(placement.mesh_axis))
+    def _step(self, structure: Structure) -> Step:
+        placement, explicit = self.workers.placement, tuple(self.workers.mesh.explicit_axes)
+        return Step(self._loss_fn, self._tx, structure, placement, explicit, self._overlap)
 
     def _on_all(
         self, state: State, shard: Shard, frozen: PyTree, structure: Structure, extra: Any
@@ -213,24 +142,16 @@ class Trainer:
         n = self.workers.size
         extra = jax.tree.map(lambda x: x if x.ndim else jnp.full(n, x), extra)
         require_leading_axis(extra, n, "Trainer.step, for an extra argument,")
-        state = state | {"extra": extra}
-        width = jax.tree.leaves(shard.pool)[0].shape[1] // self.workers._placement.per_group
-        sizes = [min(size, width) for size in self._sizes or [width]]
-        stages: Any = [(functools.partial(_gradients, width, sizes), True), (_update, False)]
-        return self._step(structure, self.workers).on_all(stages, state, shard, frozen)[0]
+        width = jax.tree.leaves(shard.pool)[0].shape[1] // self.workers.placement.per_group
+        sizes = tuple(min(size, width) for size in self._sizes or [width])
 
+        def body(step: Step, regions: Regions, state: State, share: Share, extra: Any) -> Any:
+            weight = share.places.astype(float) / n
+            draw = Draw(share.places, share.size, first=share.first, weight=weight)
+            draw = dataclasses.replace(draw, sizes=sizes, bound=width, may_be_empty=width == 1)
+            state, (batch, dropped) = step(regions, state, draw, extra)
+            weight = jnp.where(dropped > 0, 0, weight) if batch.weight is None else batch.weight
+            return state, {"loss": batch.loss, "weight": weight, **(batch.metrics or {})}
 
-def _gradients(
-    width: int, sizes: list[int], step: Step, state: State, shard: Shard, frozen: PyTree
-) -> tuple[State, Part]:
-    draw = Draw(shard.share.places, 0, shard.share.size, width, may_be_empty=width == 1)
-    return state, step.gradients(state, shard, frozen, jnp.arange(width), draw, sizes)
-
-
-def _update(step: Step, carry: tuple[State, Part], shard: Shard, frozen: PyTree) -> Any:
-    state, part = carry
-    share = shard.share.places.astype(float) / resolve().size
-    extra, weighs = state.pop("extra"), unfinished_window(state["optimizer"])
-    state, part, dropped = step.update(state, part, share if weighs else None, extra)
-    weight = jnp.where(dropped > 0, 0, share) if part.weight is None else part.weight
-    return state, {"loss": part.loss, "weight": weight, **(part.metrics or {})}
+        own = state, shard.share, extra
+        return self._step(structure).trace(body, own, shard.pool, frozen).result

@@ -9,9 +9,9 @@ import optax
 from decentjax._trees import PyTree, cast_like, new_count, per_worker_scalar, wide_zeros, widen
 from decentjax.collectives import WORKERS, Axis, AxisName, weighted
 from decentjax.mixers import Period, checked_period
-from decentjax.transforms import _rule
+from decentjax.transforms import _transformation
 from decentjax.transforms._allreduce import loss_weight
-from decentjax.transforms._rule import Optimizer, Rule, Transformation, gradient_like
+from decentjax.transforms._transformation import Body, Optimizer, Transformation, gradient_like
 
 
 class AccumulateState(NamedTuple):
@@ -54,7 +54,7 @@ def accumulate(
     >>> dj.Workers(2).map(two_steps)(jnp.array([1.0, 3.0])).tolist()
     [[0.0, -4.0], [0.0, -4.0]]
     """
-    inner = _rule.checked_optimizer(transformation, "transformation")
+    inner = _transformation.checked_optimizer(transformation, "transformation")
     period = Period(checked_period("steps", steps))
 
     def init(params: PyTree) -> AccumulateState:
@@ -69,7 +69,7 @@ def accumulate(
             added = jax.tree.map(lambda x: weighted(given, x), added)
         weight = state.weight + (1 if given is None else given)
         state = state._replace(total=optax.tree.add(state.total, added), weight=weight)
-        like = _rule.promoted(grads, gradient_like(params))
+        like = _transformation.promoted(grads, gradient_like(params))
 
         def release(_: Any, carry: Any) -> tuple[PyTree, AccumulateState]:
             divisor = jnp.where(weight == 0, 1, weight) / (1 if average else period.steps)
@@ -82,5 +82,5 @@ def accumulate(
         updates, state = period.run(state.count, release, (idle, state), axis)
         return updates, state._replace(count=(state.count + 1) % period.steps)
 
-    rule = Rule(init, update, _rule.equalizes(transformation))
-    return _rule.transformation("accumulate", rule, axis_name, needs_params=False)
+    body = Body(init, update, getattr(transformation, "equalizes", False))
+    return _transformation.transformation("accumulate", body, axis_name, needs_params=False)

@@ -1,12 +1,12 @@
 """Adam for workers that step on their own: shared moments, and moments of larger batches."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from decentjax import mixers
 from decentjax._trees import (
     PyTree,
     cast_like,
@@ -17,16 +17,24 @@ from decentjax._trees import (
     wide_zeros,
     widen,
 )
-from decentjax.collectives import WORKERS, Axis, AxisName
-from decentjax.mixers import Mixer, Period, Round, checked_period, merged, only, setting
+from decentjax.collectives import WORKERS, AxisName
+from decentjax.mixers import (
+    Mixer,
+    Needs,
+    Period,
+    checked_period,
+    merged,
+    only,
+    setting,
+)
 from decentjax.topology import Topology
 from decentjax.transforms._qadam import checked_decay
-from decentjax.transforms._rule import (
+from decentjax.transforms._rule import Mix, rule
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     inner_optimizer,
-    transformation,
+    pickled_as,
 )
 
 
@@ -67,13 +75,7 @@ def share_state(
     Iacob et al., "DES-LOC: Desynced Low Communication Adaptive Optimizers for Training Foundation
     Models", 2025. https://arxiv.org/abs/2505.22549
     """
-    inner, mixer = inner_optimizer(optimizer), mixers.averaging("share_state", mixer)
-    traits, names = mixers.traits_of(mixer), {fields} if isinstance(fields, str) else set(fields)
-    if traits.delay or not traits.exact:
-        raise ValueError(
-            f"share_state needs an exact, undelayed mixer, but {mixer!r} is not: it could make a "
-            "second moment negative. To send less, mix more rarely, with dj.mixers.every."
-        )
+    inner, names = inner_optimizer(optimizer), {fields} if isinstance(fields, str) else set(fields)
 
     def shared(state: PyTree) -> tuple[list[Any], PyTree]:
         """For each leaf whether it is mixed, and a tree of those that are."""
@@ -81,7 +83,7 @@ def share_state(
         labels: list[Any] = [any(getattr(k, "name", "") in names for k in path) for path in paths]
         return labels, only(state, labels, True)
 
-    def init(params: PyTree) -> ShareState:
+    def init(params: PyTree) -> dict[str, Any]:
         state = inner.init(params)
         known = {name for node in nodes(state) for name in getattr(node, "_fields", ())}
         if (
@@ -93,20 +95,26 @@ def share_state(
                 "fields must name floating-point fields of the optimizer's state, which has "
                 f"{sorted(known)}; got {fields!r}."
             )
-        return ShareState(new_count(), state, mixers.memory_for(mixer, shared(state)[1]))
+        return {"inner": state}
 
     def update(
-        grads: PyTree, state: ShareState, params: PyTree, axis: Axis, extra: dict[str, Any]
+        grads: PyTree, state: ShareState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, ShareState]:
         updates, new = inner.update(grads, state.inner, params, **extra)
         labels, parts = shared(new)
-        mixed, _, memory = mixers.move(
-            mixer, parts, state.mixer, Round.of(state.count, axis, extra)
-        )
-        count = optax.safe_increment(state.count)
-        return updates, ShareState(count, merged(new, labels, {True: mixed}), memory)
+        return updates, state._replace(inner=merged(new, labels, {True: mix(parts).value}))
 
-    return transformation("share_state", Rule(init, update), axis_name, needs_params=False)
+    return rule(
+        "share_state",
+        mixer,
+        ShareState,
+        init,
+        update,
+        needs=Needs(exact=True, no_delay=True),  # Or a second moment could turn negative.
+        sends=lambda _, state: shared(state.inner)[1],
+        needs_params=False,
+        axis_name=axis_name,
+    )
 
 
 class AccumAdamState(NamedTuple):
@@ -158,7 +166,7 @@ def accum_adam(
         return AccumAdamState(new_count(), *(wide_zeros(params) for _ in range(3)))
 
     def update(grads: PyTree, state: AccumAdamState, params: PyTree = None) -> tuple[PyTree, Any]:
-        moments = optax.ScaleByAdamState(period.turn(state.count), state.mu, state.nu)
+        moments = optax.ScaleByAdamState(period.rounds(state.count), state.mu, state.nu)
         step, _ = adam.update(widen(grads), moments)
         total = optax.tree.add(state.total, widen(grads))
         _, new = adam.update(optax.tree.scale(1 / period.steps, total), moments)
@@ -169,8 +177,10 @@ def accum_adam(
         )
         return cast_like(step, grads), AccumAdamState(optax.safe_increment(state.count), *kept)
 
-    return optax.chain(
+    tx = optax.chain(
         optax.GradientTransformation(init, update),
         optax.add_decayed_weights(setting("weight_decay", weight_decay, 0)),
         optax.scale_by_learning_rate(rate),
     )
+    settings = {"every": every, "b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
+    return pickled_as(functools.partial(accum_adam, learning_rate, **settings), tx)

@@ -1,21 +1,26 @@
 """Averaging of gradients over all workers, exact or compressed."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._checks import integer
+from decentjax._checks import integer, warn
 from decentjax._trees import PyTree, cast_like, widen
-from decentjax.collectives import WORKERS, Axis, AxisName, weighted_mean
+from decentjax.collectives import WORKERS, Axis, AxisName, unmetered, weighted_mean
 from decentjax.compression import Compressor, checked_compressor
-from decentjax.mixers import CompressedMean, CompressionState, GatheredMean, Round, exact_mean
-from decentjax.transforms._rule import (
+from decentjax.mixers import (
+    GatheredMean,
+    MeanOfIncrements,
+    Round,
+    compressed_mean,
+    exact_mean,
+)
+from decentjax.transforms._transformation import (
+    Body,
     Optimizer,
-    Rule,
     Transformation,
     gradient_like,
     inner_optimizer,
@@ -26,7 +31,7 @@ from decentjax.transforms._rule import (
 
 class AllreduceState(NamedTuple):
     #: None for the exact mean.
-    compression: CompressionState | None
+    compression: Any
     optimizer: optax.OptState
 
 
@@ -39,11 +44,11 @@ def loss_weight(extra: dict[str, Any]) -> jax.Array | None:
 
 def worker_weight(name: str, axis: Axis, extra: dict[str, Any]) -> jax.Array | None:
     """This worker's weight in a mean of gradients. An inactive one has none, but still takes."""
-    this, weight = Round.of(0, axis, extra), loss_weight(extra)
-    this.refuse(name, "mix_weights=")
-    if this.active is None or weight is None:
-        return this.active if weight is None else weight
-    return jnp.where(this.active > 0, weight, 0)
+    round_, weight = Round.of(0, axis, extra), loss_weight(extra)
+    round_.refuse(name, "mix_weights")
+    if round_.active is None or weight is None:
+        return round_.active if weight is None else weight
+    return jnp.where(round_.active > 0, weight, 0)
 
 
 def _shared_objective(value_fn: Any, weight: jax.Array | None, axis: Axis) -> Any:
@@ -57,20 +62,34 @@ def _shared_objective(value_fn: Any, weight: jax.Array | None, axis: Axis) -> An
     return functools.wraps(value_fn)(objective)
 
 
+def _reads_value(
+    optimizer: Transformation, grads: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
+) -> bool:
+    """Whether the optimizer computes anything from `value=`. Only then is that worth sending."""
+
+    def update(value: PyTree) -> PyTree:
+        return optimizer.update(grads, state, params, **extra | {"value": value})
+
+    with unmetered():
+        jaxpr = jax.make_jaxpr(update)(extra["value"]).jaxpr
+    read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
+    return any(var is value for value in jaxpr.invars for var in read)
+
+
 def mean_of_gradients(
     name: str,
     optimizer: Optimizer | None,
-    estimate: Any,
+    estimate: MeanOfIncrements | None,
     axis_name: AxisName,
     *,
     local_size: int = 1,
     average: bool = True,
 ) -> Transformation:
-    """`estimate` is like a `CompressedMean`, or None for the exact mean."""
+    """Step along `estimate` of the mean gradient, or along the exact mean if that is None."""
     inner = inner_optimizer(optax.identity() if optimizer is None else optimizer)
 
     def init(params: PyTree) -> AllreduceState:
-        compression = None if estimate is None else estimate.init(gradient_like(params))
+        compression = None if estimate is None else estimate.memory(gradient_like(params))
         return AllreduceState(compression, inner.init(params))
 
     def update(
@@ -80,10 +99,12 @@ def mean_of_gradients(
         exact = functools.partial(exact_mean, axis=axis, local_size=local_size)
         # An optimizer that saw each worker's own loss would split the workers.
         shared = {key: extra[key] for key in ("value", "grad") if extra.get(key) is not None}
+        if "value" in shared and not _reads_value(inner, grads, state.optimizer, params, extra):
+            del shared["value"]
         if estimate is None:
             reduced, shared = weighted_mean((grads, shared), weight, axis, exact)
         else:
-            reduced, compression = estimate(grads, state.compression, axis, weight)
+            reduced, compression = estimate.average(grads, state.compression, axis, weight)
             reduced = reduced if average else optax.tree.scale(axis.size, reduced)
             reduced = cast_like(reduced, promoted(grads, gradient_like(params)))
             shared = weighted_mean(shared, weight, axis, exact) if shared else {}
@@ -92,7 +113,7 @@ def mean_of_gradients(
         updates, optimizer_state = inner.update(reduced, state.optimizer, params, **extra | shared)
         return updates, AllreduceState(compression, optimizer_state)
 
-    return transformation(name, Rule(init, update), axis_name, needs_params=False)
+    return transformation(name, Body(init, update), axis_name, needs_params=False)
 
 
 def allreduce(
@@ -141,18 +162,17 @@ def allreduce(
     local_size = integer("local_size", local_size)
     if gather and (compressor is None or local_size > 1):
         raise ValueError("gather=True needs a compressor, and can't be combined with local_size.")
-    estimate: Any = None
+    estimate: MeanOfIncrements | None = None
     if compressor is not None:
         if checked_compressor(compressor).fidelity < 1 and not (
-            error_feedback or compressor._expands
+            error_feedback or compressor.expands
         ):
-            warnings.warn(
+            warn(
                 f"allreduce: {compressor!r} loses much of each gradient, so training may stall or "
-                "diverge without error feedback. Pass error_feedback=True.",
-                stacklevel=2,
+                "diverge without error feedback. Pass error_feedback=True."
             )
         if gather:
             estimate = GatheredMean(compressor, decay=float(bool(error_feedback)))
         else:
-            estimate = CompressedMean(compressor, bool(error_feedback), local_size)
+            estimate = compressed_mean(compressor, bool(error_feedback), local_size)
     return mean_of_gradients("allreduce", optimizer, estimate, axis_name, local_size=local_size)

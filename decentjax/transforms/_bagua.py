@@ -11,11 +11,9 @@ from decentjax.mixers import checked_period, require_whole_machines
 from decentjax.topology import complete, from_matrix, hierarchical, ring, shift_one
 from decentjax.transforms._allreduce import mean_of_gradients
 from decentjax.transforms._gossip import gossip_rule
-from decentjax.transforms._rule import (
+from decentjax.transforms._transformation import (
     Optimizer,
     Transformation,
-    inner_optimizer,
-    transformation,
 )
 
 PEERS = {"all": complete, "shift_one": shift_one}
@@ -49,7 +47,7 @@ def bytegrad(
     Gan et al., "BAGUA: Scaling up Distributed Learning with System Relaxations", 2021.
     https://arxiv.org/abs/2107.01499
     """
-    estimate = mixers.CompressedMean(minmax_uint8(), False, integer("local_size", local_size))
+    estimate = mixers.compressed_mean(minmax_uint8(), False, integer("local_size", local_size))
     return mean_of_gradients("bytegrad", optimizer, estimate, axis_name, average=bool(average))
 
 
@@ -91,8 +89,8 @@ def decentralized(
             'peers="all", or dj.neighbor_average with dj.topology.base_graph(n).'
         )
     mixer = mixers.every(mixers.gossip(hierarchical(PEERS[peers](count), local_size)), interval)
-    rule = gossip_rule(mixer, inner_optimizer(optimizer), "adapt_with_combine", interval - 1)
-    return transformation("decentralized", rule, axis_name)
+    options = {"first_count": interval - 1, "axis_name": axis_name}
+    return gossip_rule("decentralized", mixer, optimizer, "adapt_with_combine", **options)
 
 
 def low_precision_decentralized(
@@ -132,5 +130,5 @@ def low_precision_decentralized(
     # Of two, each is both the left and the right of the other.
     graph = from_matrix([[1 / 3, 2 / 3], [2 / 3, 1 / 3]]) if count == 2 else ring(count)
     mixer = mixers.every(mixers.Replicas(graph, minmax_uint8(), local_size), interval, offset=1)
-    rule = gossip_rule(mixer, inner_optimizer(optimizer), "adapt_then_combine")
-    return transformation("low_precision_decentralized", rule, axis_name)
+    name, mode = "low_precision_decentralized", "adapt_then_combine"
+    return gossip_rule(name, mixer, optimizer, mode, needs=None, axis_name=axis_name)

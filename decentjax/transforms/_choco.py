@@ -3,10 +3,13 @@
 from decentjax import mixers
 from decentjax.collectives import WORKERS, AxisName
 from decentjax.compression import Compressor, checked_compressor
-from decentjax.mixers import Mixer, averaging
+from decentjax.mixers import Mixer
 from decentjax.topology import Topology
 from decentjax.transforms._gossip import gossip_rule
-from decentjax.transforms._rule import Optimizer, Transformation, inner_optimizer, transformation
+from decentjax.transforms._transformation import (
+    Optimizer,
+    Transformation,
+)
 
 
 def choco(
@@ -44,6 +47,5 @@ def choco(
     Compressed Communication", 2019. https://arxiv.org/abs/1902.00340
     """
     rate = mixers.checked_rate("choco", consensus_rate, checked_compressor(compressor))
-    mixer = averaging("choco", mixers.with_compressor(topology, compressor, rate))
-    rule = gossip_rule(mixer, inner_optimizer(optimizer), "adapt_then_combine")
-    return transformation("choco", rule, axis_name)
+    mixer = mixers.with_compressor(topology, compressor, rate)
+    return gossip_rule("choco", mixer, optimizer, "adapt_then_combine", axis_name=axis_name)

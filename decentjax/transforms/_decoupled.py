@@ -3,22 +3,24 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from decentjax._checks import integer
-from decentjax._stacks import Stacks
+from decentjax._packing import Packing
 from decentjax._trees import PyTree
 from decentjax.collectives import WORKERS, AxisName, model_is_sharded
 from decentjax.compression import TileTopK, cosine_transform
 from decentjax.mixers import GatheredMean, setting
 from decentjax.transforms._allreduce import mean_of_gradients
-from decentjax.transforms._rule import Transformation
+from decentjax.transforms._transformation import Transformation
 
 
 def _each_leaf(fn: Any) -> optax.GradientTransformation:
     def update(updates: PyTree, _: PyTree) -> PyTree:
-        stacks = Stacks(updates, model_is_sharded())
+        views = [(1, *leaf.shape) for leaf in jax.tree.leaves(updates)]
+        stacks = Packing(updates, views, model_is_sharded())
         return stacks.split(stacks.map(lambda _, x: fn(x), stacks.join(updates)))
 
     return optax.stateless(update)

@@ -1,22 +1,20 @@
 """Exact diffusion."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from decentjax._trees import PyTree, new_count, wide_zeros, widen
-from decentjax.collectives import WORKERS, Axis, AxisName
-from decentjax.mixers import Mixer, averaging, drives_apart, mean_keeping_round, shift_of, traits_of
+from decentjax._checks import warn
+from decentjax._trees import PyTree, wide_zeros, widen
+from decentjax.collectives import WORKERS, AxisName
+from decentjax.mixers import Mixer, Needs, as_mixer, drives_apart
 from decentjax.topology import Topology
-from decentjax.transforms._gossip import as_sent, memory_for_sent
-from decentjax.transforms._rule import (
+from decentjax.transforms._rule import Mix, as_sent, rule
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     inner_optimizer,
-    transformation,
 )
 
 
@@ -27,10 +25,30 @@ class ExactDiffusionState(NamedTuple):
     optimizer: optax.OptState
     mixer: Any
 
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
 
 def _without_gradients(x: Any, correction: Any, shift: Any, every: int) -> tuple[Any, Any]:
     half = shift(x + correction) / 2
     return x + correction + half, correction + half / every
+
+
+def _warn_if_unstable(mixer: Mixer) -> None:
+    traits = mixer.traits
+    faults = {
+        "on a time-varying topology": any(graph.period > 1 for graph in traits.topologies),
+        "on a directed topology": not traits.symmetric,
+        "with coarse compression": traits.fidelity < 1,
+        "with this delay": traits.delay and drives_apart(traits, _without_gradients),
+    }
+    if fault := next((fault for fault, holds in faults.items() if holds), None):
+        warn(
+            f"exact_diffusion may diverge {fault}, as in {mixer!r}. Use a static, symmetric "
+            "topology such as ring(n) or symmetric_exponential(n) with at least 8 bits an entry, "
+            "or use dj.gradient_tracking on this one."
+        )
 
 
 def exact_diffusion(
@@ -64,39 +82,30 @@ def exact_diffusion(
     Yuan, Ying, Zhao and Sayed, "Exact Diffusion for Distributed Optimization and Learning", 2017.
     https://arxiv.org/abs/1702.05122
     """
-    name = "exact_diffusion"
-    mixer, inner = averaging(name, topology, keep_mean=True), inner_optimizer(optimizer)
-    traits = traits_of(mixer)
-    if traits.every is None:
-        raise ValueError(f"{name} needs a fixed period, but {mixer!r} has a schedule.")
-    faults = {
-        "on a time-varying topology": any(graph.period > 1 for graph in traits.topologies),
-        "on a directed topology": not traits.symmetric,
-        "with coarse compression": traits.fidelity < 1,
-        "with this delay": traits.delay and drives_apart(traits, _without_gradients),
-    }
-    if fault := next((fault for fault, holds in faults.items() if holds), None):
-        warnings.warn(
-            f"{name} may diverge {fault}, as in {mixer!r}. Use a static, symmetric topology such "
-            "as ring(n) or symmetric_exponential(n) with at least 8 bits an entry, or use "
-            "dj.gradient_tracking on this one.",
-            stacklevel=2,
-        )
+    mixer, inner = as_mixer(topology), inner_optimizer(optimizer)
 
-    def init(params: PyTree) -> ExactDiffusionState:
-        memory = memory_for_sent(mixer, params)
-        return ExactDiffusionState(new_count(), wide_zeros(params), inner.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        return {"correction": wide_zeros(params), "optimizer": inner.init(params)}
 
     def update(
-        grads: PyTree, state: ExactDiffusionState, params: PyTree, axis: Axis, extra: dict[str, Any]
+        grads: PyTree, state: ExactDiffusionState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, ExactDiffusionState]:
-        this = mean_keeping_round(name, mixer, state.count, axis, extra)
         local, optimizer_state = inner.update(grads, state.optimizer, params, **extra)
         step = optax.tree.add(widen(local), state.correction)
-        shift, memory = shift_of(mixer, as_sent(mixer, params, step), state.mixer, this)
-        correction = optax.tree.add_scale(state.correction, 0.5 / traits.every, shift)
-        count = optax.safe_increment(state.count)
-        new_state = ExactDiffusionState(count, correction, optimizer_state, memory)
-        return optax.tree.add_scale(step, 0.5, shift), new_state
+        shift = mix.shift(optax.apply_updates(as_sent(mixer, params), step))
+        correction = optax.tree.add_scale(state.correction, 0.5 / mixer.traits.every, shift)
+        new = state._replace(correction=correction, optimizer=optimizer_state)
+        return optax.tree.add_scale(step, 0.5, shift), new
 
-    return transformation(name, Rule(init, update), axis_name)
+    tx = rule(
+        "exact_diffusion",
+        mixer,
+        ExactDiffusionState,
+        init,
+        update,
+        needs=Needs(keeps_mean=True, fixed_period=True),
+        sends=lambda params, _: as_sent(mixer, params),
+        axis_name=axis_name,
+    )
+    _warn_if_unstable(mixer)
+    return tx

@@ -1,19 +1,19 @@
 """DiLoCo's successors: Streaming DiLoCo, SparseLoCo and NoLoCo."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import optax
 
 from decentjax import mixers
+from decentjax._checks import warn
 from decentjax._trees import PyTree, widen
 from decentjax.collectives import WORKERS, AxisName
 from decentjax.compression import Compressor, block_top_k, checked_compressor
 from decentjax.mixers import Fragments, Mixer, Period, Round, merged, only, setting
 from decentjax.topology import Topology
 from decentjax.transforms._local import OuterLoop, OuterState, local_steps, mean_of_progress
-from decentjax.transforms._rule import Optimizer, Transformation, checked_optimizer
+from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +36,13 @@ class _Streaming:
         labels, loops = self._loops(params)
         return [loop.init(only(params, labels, i)) for i, loop in enumerate(loops)]
 
-    def update(self, local: PyTree, states: Any, params: PyTree, this: Round) -> tuple[PyTree, Any]:
+    def update(
+        self, local: PyTree, states: Any, params: PyTree, round_: Round
+    ) -> tuple[PyTree, Any]:
         (labels, loops), parts, states = self._loops(params), {}, list(states)
         for i, loop in enumerate(loops):
             own_local, own_params = (only(tree, labels, i) for tree in (local, params))
-            parts[i], states[i] = loop.update(own_local, states[i], own_params, this)
+            parts[i], states[i] = loop.update(own_local, states[i], own_params, round_)
         return merged(widen(local), labels, parts), states
 
 
@@ -134,7 +136,7 @@ def sparse_loco(
     decay, period = setting("decay", decay, 0, 1), Period.of("every", every)
     estimate = mixers.GatheredMean(checked_compressor(compressor), decay, bool(over_senders))
     rate = outer_rate if callable(outer_rate) else setting("outer_rate", outer_rate, 0)
-    loop = OuterLoop(mixers.Increments(estimate), period, optax.sgd(rate), True)
+    loop = OuterLoop(estimate, period, optax.sgd(rate), True)
     return local_steps("sparse_loco", optimizer, loop, axis_name)
 
 
@@ -181,16 +183,16 @@ def noloco(
     Kolehmainen et al., "NoLoCo: No-all-reduce Low Communication Training Method for Large Models",
     2025. https://arxiv.org/abs/2506.10911
     """
-    mixer, period = mixers.averaging("noloco", topology), Period.of("every", every)
+    mixer, period = mixers.as_mixer(topology), Period.of("every", every)
+    mixers.Needs().check("noloco", mixer)
     rate, momentum = setting("outer_rate", outer_rate, 0), setting("momentum", momentum, 0, 1)
-    traits, known = mixers.traits_of(mixer), isinstance(rate, float) and isinstance(momentum, float)
+    traits, known = mixer.traits, isinstance(rate, float) and isinstance(momentum, float)
     if traits.fidelity < 1 or (
         known and mixers.drives_apart(traits, _WithoutGradients(rate, momentum))
     ):
-        warnings.warn(
+        warn(
             f"noloco: over {mixer!r}, the outer momentum can drive the workers apart. Lower it, or "
-            "use random_matchings(n, period) or a static, symmetric topology.",
-            stacklevel=2,
+            "use random_matchings(n, period) or a static, symmetric topology."
         )
     loop = OuterLoop(mixer, period, optax.sgd(rate, momentum), True)
     return local_steps("noloco", optimizer, loop, axis_name)

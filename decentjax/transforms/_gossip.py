@@ -7,26 +7,22 @@ import optax
 
 from decentjax import mixers
 from decentjax._checks import choice
-from decentjax._trees import PyTree, displacement, new_count, widen
-from decentjax.collectives import WORKERS, Axis, AxisName
+from decentjax._trees import PyTree, new_count, widen
+from decentjax.collectives import WORKERS, AxisName
 from decentjax.mixers import (
     Mixer,
+    Needs,
     Period,
-    Round,
-    averaging,
+    as_mixer,
     checked_period,
-    memory_for,
-    move,
-    traits_of,
 )
 from decentjax.topology import Topology
-from decentjax.transforms._rule import (
+from decentjax.transforms._rule import Mix, as_sent, rule
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     gradient_like,
-    transformation,
-    wrapper_or_link,
+    inner_optimizer,
 )
 
 MODES = ("adapt_then_combine", "adapt_with_combine")
@@ -37,54 +33,49 @@ class NeighborAverageState(NamedTuple):
     optimizer: optax.OptState
     mixer: Any
 
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
 
 class ConsensusPenaltyState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     mixer: Any
 
-
-def as_sent(mixer: Mixer, params: PyTree, step: PyTree) -> PyTree:
-    """`params + step`. It travels in the parameters' dtypes, unless a compressor picks the bits."""
-    return optax.apply_updates(params if traits_of(mixer).exact else widen(params), step)
-
-
-def memory_for_sent(mixer: Mixer, params: PyTree) -> Any:
-    return memory_for(mixer, params if traits_of(mixer).exact else widen(params))
+    @property
+    def corrects_gradients(self) -> bool:
+        return True
 
 
-def step_then_mix(
-    mixer: Mixer, params: PyTree, step: PyTree, memory: Any, this: Round
-) -> tuple[PyTree, Any]:
-    """The update that leads to the mix of `params + step`, and the mixer's new memory."""
-    mixed, shift, memory = move(
-        mixer, as_sent(mixer, params, step), memory, this._replace(start=params)
-    )
-    if traits_of(mixer).equalizes:
-        return displacement(params, mixed), memory
-    return optax.tree.add(widen(step), shift), memory
+def gossip_rule(
+    name: str,
+    mixer: Mixer,
+    optimizer: Optimizer,
+    mode: str,
+    *,
+    first_count: Any = 0,
+    **options: Any,
+) -> Transformation:
+    """Neighbor averaging in one of `MODES`. `options` are for `rule`."""
+    inner, adapts_first = inner_optimizer(optimizer), mode == "adapt_then_combine"
 
-
-def gossip_rule(mixer: Mixer, optimizer: Transformation, mode: str, first_count: Any = 0) -> Rule:
-    adapts_first = mode == "adapt_then_combine"
-
-    def init(params: PyTree) -> NeighborAverageState:
-        memory = memory_for_sent(mixer, params)
-        return NeighborAverageState(new_count() + first_count, optimizer.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        return {"count": new_count() + first_count, "optimizer": inner.init(params)}
 
     def update(
-        grads: PyTree, state: NeighborAverageState, params: PyTree, axis: Axis, extra: Any
+        grads: PyTree, state: NeighborAverageState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, NeighborAverageState]:
-        this = Round.of(state.count, axis, extra)
         if adapts_first:
-            local, inner = optimizer.update(grads, state.optimizer, params, **extra)
-            updates, memory = step_then_mix(mixer, params, local, state.mixer, this)
+            local, optimizer_state = inner.update(grads, state.optimizer, params, **extra)
+            updates = mix.after(params, local)
         else:
-            mixed, shift, memory = move(mixer, params, state.mixer, this._replace(ahead=True))
-            local, inner = optimizer.update(grads, state.optimizer, mixed, **extra)
-            updates = optax.tree.add(shift, widen(local))
-        return updates, NeighborAverageState(optax.safe_increment(state.count), inner, memory)
+            mixed = mix(params, overlaps_backward=True)
+            local, optimizer_state = inner.update(grads, state.optimizer, mixed.value, **extra)
+            updates = optax.tree.add(mixed.shift, widen(local))
+        return updates, state._replace(optimizer=optimizer_state)
 
-    return Rule(init, update, adapts_first and traits_of(mixer).equalizes)
+    options |= {"sends": lambda params, _: as_sent(mixer, params), "ends_on_mix": adapts_first}
+    return rule(name, mixer, NeighborAverageState, init, update, **options)
 
 
 def neighbor_average(
@@ -130,14 +121,13 @@ def neighbor_average(
     Lian et al., "Can Decentralized Algorithms Outperform Centralized Algorithms?", 2017.
     https://arxiv.org/abs/1705.09056
     """
-    mixer, mode = averaging("neighbor_average", topology), choice("mode", mode, MODES)
+    mixer, mode = as_mixer(topology), choice("mode", mode, MODES)
     if global_every is not None:
         rarely = Period(checked_period("global_every", global_every))
         mixer = mixers.Alternating(mixer, mixers.mean(), rarely)
-    mixer = mixers.on_period(mixer, Period.of("every", every))
-    return wrapper_or_link(
-        "neighbor_average", lambda inner: gossip_rule(mixer, inner, mode), optimizer, axis_name
-    )
+    mixer, is_link = mixers.Every(mixer, Period.of("every", every)), optimizer is None
+    inner = optax.identity() if optimizer is None else optimizer
+    return gossip_rule("neighbor_average", mixer, inner, mode, is_link=is_link, axis_name=axis_name)
 
 
 def consensus_penalty(
@@ -161,21 +151,18 @@ def consensus_penalty(
     >>> step(jnp.array([0.0, 4.0])).tolist()
     [-2.0, 2.0]
     """
-    mixer = averaging("consensus_penalty", topology)
-    if traits_of(mixer).delay:
-        raise ValueError(
-            f"consensus_penalty can't take {mixer!r}: a delayed mixer counts on its whole shift "
-            "being applied, and diverges otherwise. Use dj.neighbor_average with it."
-        )
     strength = mixers.setting("strength", strength, 0)
 
-    def update(
-        grads: PyTree, state: ConsensusPenaltyState, params: PyTree, axis: Axis, extra: Any
-    ) -> tuple[PyTree, ConsensusPenaltyState]:
-        this = Round.of(state.count, axis, extra)
-        pull, memory = mixers.shift_of(mixer, params, state.mixer, this)
-        updates = jax.tree.map(lambda g, p: g - strength * p, widen(grads), gradient_like(pull))
-        return updates, ConsensusPenaltyState(optax.safe_increment(state.count), memory)
+    def update(grads: PyTree, state: Any, params: PyTree, mix: Mix, **extra: Any) -> Any:
+        pull = gradient_like(mix.shift(params))
+        return jax.tree.map(lambda g, p: g - strength * p, widen(grads), pull), state
 
-    rule = Rule(lambda x: ConsensusPenaltyState(new_count(), memory_for(mixer, x)), update)
-    return transformation("consensus_penalty", rule, axis_name)
+    return rule(
+        "consensus_penalty",
+        topology,
+        ConsensusPenaltyState,
+        lambda params: {},
+        update,
+        needs=Needs(no_delay=True),  # A delayed mixer counts on its whole shift being applied.
+        axis_name=axis_name,
+    )

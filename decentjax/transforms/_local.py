@@ -1,7 +1,6 @@
 """Many local steps between averages: local SGD, SlowMo and DiLoCo."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 import optax
 
 from decentjax import mixers
+from decentjax._checks import warn
 from decentjax._trees import PyTree, cast_like, displacement, new_count, select, widen
 from decentjax.collectives import WORKERS, Axis, AxisName
 from decentjax.compression import Compressor, checked_compressor
-from decentjax.mixers import Clock, Mixer, Period, Round, averaging, memory_for, move, traits_of
+from decentjax.mixers import Clock, Mixer, Needs, Period, Round, as_mixer, move
 from decentjax.topology import Topology
-from decentjax.transforms._rule import (
+from decentjax.transforms._transformation import (
+    Body,
     Optimizer,
-    Rule,
     Transformation,
     checked_optimizer,
     inner_optimizer,
@@ -45,6 +45,10 @@ class LocalSGDState(NamedTuple):
     optimizer: optax.OptState
     outer: Any
 
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
 
 def outer_step(
     outer: Optimizer | None, anchor: PyTree, state: Any, average: PyTree
@@ -72,40 +76,44 @@ class OuterLoop:
         return OuterState(
             anchor,
             None if self.outer is None else self.outer.init(anchor),
-            memory_for(self.mixer, widen(params)),
+            self.mixer.memory(widen(params)),
             jnp.zeros((), bool) if self.keeps_anchor else None,
             self.period.clock(widen(params)),
         )
 
     def update(
-        self, local: PyTree, state: OuterState, params: PyTree, this: Round
+        self, local: PyTree, state: OuterState, params: PyTree, round_: Round
     ) -> tuple[PyTree, OuterState]:
         """The updates that take the place of the inner optimizer's `local` ones."""
-        start, clock, axis = widen(params), state.clock, this.axis
+        start, clock, axis = widen(params), state.clock, round_.axis
         if state.anchored is not None:
             anchor = select(state.anchored, state.anchor, start)
             state = state._replace(anchor=anchor, anchored=jnp.ones_like(state.anchored))
 
-        def merge(turn: Any, carry: tuple[PyTree, OuterState]) -> tuple[PyTree, OuterState]:
+        def merge(number: Any, carry: tuple[PyTree, OuterState]) -> tuple[PyTree, OuterState]:
             local, state = carry
             own = optax.tree.add(start, local)
             sent = clock.snapshot if clock is not None and self.period.delay else own
-            near = this._replace(turn=turn, near=state.anchor)
-            average, _, memory = move(self.mixer, sent, state.compression, near)
-            anchor, outer_state = outer_step(self.outer, state.anchor, state.optimizer, average)
+            this_round = round_._replace(number=number, near=state.anchor)
+            mixed, memory = move(self.mixer, sent, state.compression, this_round)
+            anchor, outer_state = outer_step(self.outer, state.anchor, state.optimizer, mixed.value)
             target = anchor
             if not isinstance(self.local_weight, float) or self.local_weight:
                 target = optax.tree.add_scale(anchor, self.local_weight, displacement(anchor, own))
             updates = displacement(start, cast_like(target, params))
-            updates = updates if this.active is None else select(this.active > 0, updates, local)
+            updates = (
+                updates if round_.active is None else select(round_.active > 0, updates, local)
+            )
             anchor = anchor if self.keeps_anchor else None
             return updates, state._replace(anchor=anchor, optimizer=outer_state, compression=memory)
 
-        # Compression has the largest state, and its derivative would mean little.
-        in_place = not traits_of(self.mixer).exact
+        # A compressed round has large buffers that a branch would copy, and needs no derivative.
+        in_place = not self.mixer.traits.exact
         carry = (cast_like(local, start), state._replace(clock=None))
-        updates, state = self.period.run(this.turn, merge, carry, axis, clock, in_place=in_place)
-        clock = self.period.advance(this.turn, clock, lambda: optax.tree.add(start, updates))
+        updates, state = self.period.run(
+            round_.number, merge, carry, axis, clock, in_place=in_place
+        )
+        clock = self.period.advance(round_.number, clock, lambda: optax.tree.add(start, updates))
         return updates, state._replace(clock=clock)
 
 
@@ -123,13 +131,13 @@ def local_steps(name: str, optimizer: Optimizer, loop: Any, axis_name: AxisName)
     def init(params: PyTree) -> LocalSGDState:
         return LocalSGDState(new_count(), inner.init(params), loop.init(params))
 
-    return transformation(name, Rule(init, update, traits_of(loop.mixer).equalizes), axis_name)
+    return transformation(name, Body(init, update, loop.mixer.traits.equalizes), axis_name)
 
 
 def mean_of_progress(compressor: Compressor | None) -> Mixer:
     if compressor is None:
         return mixers.mean()
-    return mixers.Increments(mixers.CompressedMean(checked_compressor(compressor)))
+    return mixers.compressed_mean(checked_compressor(compressor))
 
 
 def local_sgd(
@@ -181,16 +189,16 @@ def local_sgd(
     else:
         if compressor is not None:
             topology = mixers.with_compressor(topology, checked_compressor(compressor))
-        mixer = averaging("local_sgd", topology)
-        traits = traits_of(mixer)
+        mixer = as_mixer(topology)
+        Needs().check("local_sgd", mixer)
+        traits = mixer.traits
         prompt = isinstance(traits.every, int) and traits.every == 1 and not traits.delay
         steady = traits.symmetric and traits.static and traits.fidelity == 1
         if outer is not None and not (prompt and steady):
-            warnings.warn(
+            warn(
                 f"local_sgd: outer momentum can drive the workers apart over {mixer!r}, which is "
                 "directed, time-varying, late or coarsely compressed. Use a static, symmetric "
-                "topology with at least 8 bits an entry, or none.",
-                stacklevel=2,
+                "topology with at least 8 bits an entry, or none."
             )
     keeps_anchor = outer is not None or (topology is None and compressor is not None)
     return local_steps(

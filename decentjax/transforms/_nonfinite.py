@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from decentjax._trees import PyTree, all_finite, per_worker_scalar
 from decentjax.collectives import WORKERS, Axis, AxisName
-from decentjax.transforms._rule import Rule, Transformation, transformation
+from decentjax.transforms._transformation import Body, Transformation, transformation
 
 
 class DropNonfiniteState(NamedTuple):
@@ -46,5 +46,5 @@ def drop_nonfinite(*, axis_name: AxisName = WORKERS) -> Transformation:
         kept = jax.tree.map(lambda g: jnp.where(finite, g, jnp.zeros_like(g)), grads)
         return kept, DropNonfiniteState(state.dropped + ~finite)
 
-    rule = Rule(lambda params: DropNonfiniteState(per_worker_scalar(0, jnp.int32, params)), update)
-    return transformation("drop_nonfinite", rule, axis_name, needs_params=False)
+    body = Body(lambda params: DropNonfiniteState(per_worker_scalar(0, jnp.int32, params)), update)
+    return transformation("drop_nonfinite", body, axis_name, needs_params=False)

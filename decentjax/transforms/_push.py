@@ -10,35 +10,29 @@ from decentjax._trees import (
     PyTree,
     cast_like,
     displacement,
-    new_count,
     per_worker_scalar,
     wide_dtype,
     wide_zeros,
     widen,
 )
-from decentjax.collectives import WORKERS, Axis, AxisName
+from decentjax.collectives import WORKERS, AxisName
 from decentjax.mixers import (
+    Every,
     Mixer,
+    Needs,
     Period,
-    Round,
-    mean_keeping_round,
-    memory_for,
-    move,
-    on_period,
-    pushing,
-    traits_of,
+    as_mixer,
 )
-from decentjax.topology import Topology
-from decentjax.transforms._rule import (
+from decentjax.topology import Topology, column_stochastic
+from decentjax.transforms._rule import Mix, rule
+from decentjax.transforms._tracking import track
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     gradient_like,
     inner_optimizer,
     promoted,
-    transformation,
 )
-from decentjax.transforms._tracking import track
 
 
 class PushSumState(NamedTuple):
@@ -47,6 +41,10 @@ class PushSumState(NamedTuple):
     weight: jax.Array
     optimizer: optax.OptState
     mixer: Any
+
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
 
 
 class PushDigingState(NamedTuple):
@@ -58,35 +56,43 @@ class PushDigingState(NamedTuple):
     optimizer: optax.OptState
     mixer: Any
 
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
+    @property
+    def corrects_gradients(self) -> bool:
+        return True
+
 
 def _unit_weight(params: PyTree) -> jax.Array:
     dtype = jnp.result_type(jnp.float32, *map(wide_dtype, jax.tree.leaves(params)))
     return per_worker_scalar(1, jnp.finfo(dtype).dtype, params)
 
 
+def _pushing(topology: Topology | Mixer) -> Mixer:
+    return as_mixer(column_stochastic(topology) if isinstance(topology, Topology) else topology)
+
+
 def _push(
-    mixer: Mixer, params: PyTree, local: PyTree, along: PyTree, state: Any, this: Round
-) -> tuple[PyTree, jax.Array, PyTree, Any]:
-    """The update to `C(w x + u) / Cw`; then `Cw`, `C along` and the mixer's new memory."""
-    mass = jax.tree.map(lambda x, u: state.weight * x + u, widen(params), widen(local))
-    sent = (cast_like(mass, params), state.weight, along)
-    (mixed, weight, along), (moved, gained, _), memory = move(mixer, sent, state.mixer, this)
-    if traits_of(mixer).equalizes:
-        return (
-            displacement(params, optax.tree.scale(1 / weight, widen(mixed))),
-            weight,
-            along,
-            memory,
-        )
+    mixer: Mixer, mix: Mix, params: PyTree, local: PyTree, old_weight: jax.Array, along: PyTree
+) -> tuple[PyTree, jax.Array, PyTree]:
+    """The update that leads to `C(w x + u) / Cw`, then `Cw` and `C along`."""
+    mass = jax.tree.map(lambda x, u: old_weight * x + u, widen(params), widen(local))
+    mixed = mix((cast_like(mass, params), old_weight, along))
+    mass, weight, along = mixed.value
+    if mixer.traits.equalizes:
+        return displacement(params, optax.tree.scale(1 / weight, widen(mass))), weight, along
+    moved, gained, _ = mixed.shift
 
     def step(x: jax.Array, u: jax.Array, shift: jax.Array) -> jax.Array:
         pull = (shift - gained * widen(x)) / weight
         # Equal values times unequal weights round differently, and would drift apart by that.
         noise = (jnp.finfo(x.dtype).eps + 8 * jnp.finfo(pull.dtype).eps) * abs(widen(x))
-        is_noise = (u == 0) & (abs(pull) <= noise) & ((weight != 1) | (state.weight != 1))
+        is_noise = (u == 0) & (abs(pull) <= noise) & ((weight != 1) | (old_weight != 1))
         return u / weight + jnp.where(is_noise, 0, pull)
 
-    return jax.tree.map(step, params, widen(local), moved), weight, along, memory
+    return jax.tree.map(step, params, widen(local), moved), weight, along
 
 
 def push_sum(
@@ -126,24 +132,29 @@ def push_sum(
     Assran, Loizou, Ballas and Rabbat, "Stochastic Gradient Push for Distributed Deep Learning",
     2019. https://arxiv.org/abs/1811.10792
     """
-    mixer = on_period(pushing("push_sum", topology), Period.of("every", every))
-    inner = inner_optimizer(optimizer)
+    mixer, inner = Every(_pushing(topology), Period.of("every", every)), inner_optimizer(optimizer)
 
-    def init(params: PyTree) -> PushSumState:
-        weight = _unit_weight(params)
-        memory = memory_for(mixer, (params, weight, None))
-        return PushSumState(new_count(), weight, inner.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        return {"weight": _unit_weight(params), "optimizer": inner.init(params)}
 
     def update(
-        grads: PyTree, state: PushSumState, params: PyTree, axis: Axis, extra: dict[str, Any]
+        grads: PyTree, state: PushSumState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, PushSumState]:
-        this = mean_keeping_round("push_sum", mixer, state.count, axis, extra)
         local, optimizer_state = inner.update(grads, state.optimizer, params, **extra)
-        updates, weight, _, memory = _push(mixer, params, local, None, state, this)
-        count = optax.safe_increment(state.count)
-        return updates, PushSumState(count, weight, optimizer_state, memory)
+        updates, weight, _ = _push(mixer, mix, params, local, state.weight, None)
+        return updates, state._replace(weight=weight, optimizer=optimizer_state)
 
-    return transformation("push_sum", Rule(init, update, traits_of(mixer).equalizes), axis_name)
+    return rule(
+        "push_sum",
+        mixer,
+        PushSumState,
+        init,
+        update,
+        needs=Needs(pushes=True),
+        sends=lambda params, state: (params, state.weight, None),
+        ends_on_mix=True,
+        axis_name=axis_name,
+    )
 
 
 def push_diging(
@@ -175,25 +186,38 @@ def push_diging(
     Nedić, Olshevsky and Shi, "Achieving Geometric Convergence for Distributed Optimization over
     Time-Varying Graphs", 2017. https://arxiv.org/abs/1607.03218
     """
-    mixer, inner = pushing("push_diging", topology), inner_optimizer(optimizer)
+    mixer, inner = _pushing(topology), inner_optimizer(optimizer)
 
-    def init(params: PyTree) -> PushDigingState:
-        weight = _unit_weight(params)
-        tracker, previous = (wide_zeros(gradient_like(params)) for _ in range(2))
-        memory = memory_for(mixer, (params, weight, tracker))
-        return PushDigingState(new_count(), weight, tracker, previous, inner.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        return {
+            "weight": _unit_weight(params),
+            "mixed_tracker": wide_zeros(gradient_like(params)),
+            "previous_grads": wide_zeros(gradient_like(params)),
+            "optimizer": inner.init(params),
+        }
 
     def update(
-        grads: PyTree, state: PushDigingState, params: PyTree, axis: Axis, extra: dict[str, Any]
+        grads: PyTree, state: PushDigingState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, PushDigingState]:
-        this = mean_keeping_round("push_diging", mixer, state.count, axis, extra)
         tracker = track(state.mixed_tracker, grads, state.previous_grads)
         direction = cast_like(tracker, promoted(grads, gradient_like(params)))
         local, optimizer_state = inner.update(direction, state.optimizer, params, **extra)
-        updates, weight, tracker, memory = _push(mixer, params, local, tracker, state, this)
-        count = optax.safe_increment(state.count)
-        return updates, PushDigingState(
-            count, weight, tracker, widen(grads), optimizer_state, memory
+        updates, weight, tracker = _push(mixer, mix, params, local, state.weight, tracker)
+        return updates, state._replace(
+            weight=weight,
+            mixed_tracker=tracker,
+            previous_grads=widen(grads),
+            optimizer=optimizer_state,
         )
 
-    return transformation("push_diging", Rule(init, update, traits_of(mixer).equalizes), axis_name)
+    return rule(
+        "push_diging",
+        mixer,
+        PushDigingState,
+        init,
+        update,
+        needs=Needs(pushes=True),
+        sends=lambda params, state: (params, state.weight, state.mixed_tracker),
+        ends_on_mix=True,
+        axis_name=axis_name,
+    )

@@ -1,19 +1,18 @@
 """Adam whose momentum travels in 8 bits."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._checks import integer
+from decentjax._checks import integer, warn
 from decentjax._trees import PyTree, new_count, wide_zeros, widen
 from decentjax.collectives import WORKERS, Axis, AxisName, cond, weighted_share
 from decentjax.compression import minmax_uint8
-from decentjax.mixers import CompressedMean, CompressionState, exact_mean, setting
+from decentjax.mixers import CompressionState, compressed_mean, exact_mean, setting
 from decentjax.transforms._allreduce import worker_weight
-from decentjax.transforms._rule import Rule, Transformation, transformation
+from decentjax.transforms._transformation import Body, Transformation, transformation
 
 #: After the warm-up, the longest step of a coordinate, in learning rates. It is about what Adam
 #: takes when a gradient appears after a long silence: (1 - b1) / sqrt(1 - b2) at the defaults.
@@ -83,22 +82,21 @@ def qadam(
     if not isinstance(warmup_steps, jax.core.Tracer):
         warmup_steps = integer("warmup_steps", warmup_steps, 0)
         if warmup_steps == 0:
-            warnings.warn(
+            warn(
                 "qadam: with warmup_steps=0 no variance is ever measured, so every step is 3 "
-                "learning rates long, and training may diverge. Warm up for about 100 steps.",
-                stacklevel=2,
+                "learning rates long, and training may diverge. Warm up for about 100 steps."
             )
     b1, b2 = checked_decay("b1", b1), checked_decay("b2", b2)
     eps = setting("eps", eps, 0, exclusive=True)
     weight_decay = setting("weight_decay", weight_decay, 0)
     decays = isinstance(weight_decay, jax.core.Tracer) or weight_decay > 0
     local_size = integer("local_size", local_size)
-    estimate = CompressedMean(minmax_uint8(), True, local_size)
+    estimate = compressed_mean(minmax_uint8(), True, local_size)
     descend = optax.scale_by_learning_rate(learning_rate)
 
     def init(params: PyTree) -> QAdamState:
         mu, nu = wide_zeros(params), wide_zeros(params)
-        return QAdamState(new_count(), mu, nu, estimate.init(params), descend.init(params))
+        return QAdamState(new_count(), mu, nu, estimate.memory(params), descend.init(params))
 
     def update(
         grads: PyTree, state: QAdamState, params: PyTree, axis: Axis, extra: dict[str, Any]
@@ -123,7 +121,7 @@ def qadam(
 
         def compressed() -> tuple[PyTree, ...]:
             own = optax.tree.update_moment(grads, state.mu, b1, 1)
-            mu, compression = estimate(own, state.compression, axis)
+            mu, compression = estimate.average(own, state.compression, axis)
             # Clipping before the mean would move the optimum when the workers' data differ.
             return jax.tree.map(_bounded, mu, divisors(state.nu)), mu, state.nu, compression
 
@@ -131,7 +129,7 @@ def qadam(
         updates, rate_state = descend.update(step, state.schedule)
         return updates, QAdamState(count, mu, nu, compression, rate_state)
 
-    return transformation("qadam", Rule(init, update), axis_name, needs_params=decays)
+    return transformation("qadam", Body(init, update), axis_name, needs_params=decays)
 
 
 def _bounded(momentum: jax.Array, divisor: jax.Array) -> jax.Array:

@@ -1,24 +1,22 @@
 """Quasi-global momentum."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._trees import PyTree, new_count, wide_zeros, widen
-from decentjax.collectives import WORKERS, Axis, AxisName
-from decentjax.mixers import Mixer, Round, averaging, drives_apart, setting, traits_of
+from decentjax._checks import warn
+from decentjax._trees import PyTree, wide_zeros, widen
+from decentjax.collectives import WORKERS, AxisName
+from decentjax.mixers import Mixer, as_mixer, drives_apart, setting
 from decentjax.topology import Topology
-from decentjax.transforms._gossip import memory_for_sent, step_then_mix
-from decentjax.transforms._rule import (
+from decentjax.transforms._rule import Mix, as_sent, rule
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     inner_optimizer,
-    transformation,
 )
 
 
@@ -29,6 +27,10 @@ class QuasiGlobalMomentumState(NamedTuple):
     optimizer: optax.OptState
     mixer: Any
 
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
 
 @dataclasses.dataclass(frozen=True)
 class _WithoutGradients:
@@ -38,6 +40,17 @@ class _WithoutGradients:
     def __call__(self, x: Any, velocity: Any, shift: Any, every: int) -> tuple[Any, Any]:
         move = self.momentum * velocity + shift(x + self.momentum * velocity)
         return x + move, self.decay * velocity + (1 - self.decay) * move
+
+
+def _warn_if_unstable(mixer: Mixer, momentum: float, decay: float, nesterov: bool) -> None:
+    weight = momentum**2 if nesterov else momentum
+    if mixer.traits.fidelity < 1 or drives_apart(mixer.traits, _WithoutGradients(weight, decay)):
+        warn(
+            f"quasi_global_momentum: over {mixer!r}, momentum {momentum:g} drives the workers "
+            "apart however small the learning rate, so training may diverge. Mix often and "
+            "promptly, with at least 8 bits an entry, on a topology such as ring(n), "
+            "base_graph(n) or one_peer_exponential(n)."
+        )
 
 
 def quasi_global_momentum(
@@ -81,19 +94,8 @@ def quasi_global_momentum(
     Lin, Karimireddy, Stich and Jaggi, "Quasi-Global Momentum: Accelerating Decentralized Deep
     Learning on Heterogeneous Data", 2021. https://arxiv.org/abs/2102.04761
     """
-    mixer = averaging("quasi_global_momentum", topology)
-    traits, momentum = traits_of(mixer), setting("momentum", momentum, 0, 1)
+    mixer, momentum = as_mixer(topology), setting("momentum", momentum, 0, 1)
     decay = momentum if decay is None else setting("decay", decay, 0, 1)
-    if isinstance(momentum, float) and isinstance(decay, float) and momentum:
-        weight = momentum**2 if nesterov else momentum
-        if traits.fidelity < 1 or drives_apart(traits, _WithoutGradients(weight, decay)):
-            warnings.warn(
-                f"quasi_global_momentum: over {mixer!r}, momentum {momentum:g} drives the "
-                "workers apart however small the learning rate, so training may diverge. Mix "
-                "often and promptly, with at least 8 bits an entry, on a topology such as "
-                "ring(n), base_graph(n) or one_peer_exponential(n).",
-                stacklevel=2,
-            )
     has_optimizer = hasattr(learning_rate, "init") and not callable(learning_rate)
     inner = inner_optimizer(learning_rate if has_optimizer else optax.identity())
     if callable(learning_rate):
@@ -102,12 +104,11 @@ def quasi_global_momentum(
         constant = 1.0 if has_optimizer else setting("learning_rate", learning_rate, 0)
         schedule = optax.constant_schedule(constant)
 
-    def init(params: PyTree) -> QuasiGlobalMomentumState:
-        memory = memory_for_sent(mixer, params)
-        return QuasiGlobalMomentumState(new_count(), wide_zeros(params), inner.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        return {"velocity": wide_zeros(params), "optimizer": inner.init(params)}
 
     def update(
-        grads: PyTree, state: QuasiGlobalMomentumState, params: PyTree, axis: Axis, extra: Any
+        grads: PyTree, state: QuasiGlobalMomentumState, params: PyTree, mix: Mix, **extra: Any
     ) -> tuple[PyTree, QuasiGlobalMomentumState]:
         scale = extra.get("lr_scale")
         rate = schedule(state.count) * (1.0 if scale is None else scale)
@@ -123,10 +124,20 @@ def quasi_global_momentum(
             return jnp.where(rate == 0, velocity, new)
 
         local = jax.tree.map(local_step, widen(plain), state.velocity)
-        this = Round.of(state.count, axis, extra)
-        updates, memory = step_then_mix(mixer, params, local, state.mixer, this)
+        updates = mix.after(params, local)
         velocity = jax.tree.map(remember, state.velocity, updates)
-        count = optax.safe_increment(state.count)
-        return updates, QuasiGlobalMomentumState(count, velocity, optimizer_state, memory)
+        return updates, state._replace(velocity=velocity, optimizer=optimizer_state)
 
-    return transformation("quasi_global_momentum", Rule(init, update, traits.equalizes), axis_name)
+    tx = rule(
+        "quasi_global_momentum",
+        mixer,
+        QuasiGlobalMomentumState,
+        init,
+        update,
+        sends=lambda params, _: as_sent(mixer, params),
+        ends_on_mix=True,
+        axis_name=axis_name,
+    )
+    if isinstance(momentum, float) and isinstance(decay, float) and momentum:
+        _warn_if_unstable(mixer, momentum, decay, nesterov)
+    return tx

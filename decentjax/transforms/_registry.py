@@ -25,8 +25,8 @@ from decentjax.transforms._local import local_sgd
 from decentjax.transforms._push import push_diging, push_sum
 from decentjax.transforms._qadam import qadam
 from decentjax.transforms._quasi_global import quasi_global_momentum
-from decentjax.transforms._rule import Optimizer, Transformation, checked_optimizer
 from decentjax.transforms._tracking import gradient_tracking
+from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
 from decentjax.transforms._win_put import win_put
 
 #: `build(n, optimizer, **options)`.

@@ -1,177 +1,126 @@
-"""Turn an update rule into an optax transformation: a wrapper, or a link for `optax.chain`."""
+"""The skeleton of a rule: all but the paper's lines."""
 
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
-from decentjax._trees import PyTree, cast_like, require_floating, wide_dtype, wide_zeros, widen
-from decentjax.collectives import Axis, AxisName, precede_branches, resolve, vary_like, varying_axes
-
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
-Optimizer: TypeAlias = optax.GradientTransformation
-
-
-class Rule(NamedTuple):
-    """An algorithm, free of the checks and casts that all share.
-
-    `init(params)` gives the state. `update(grads, state, params, axis, extra)` gives the updates
-    and the new state, in any floating dtypes; `extra` is the dict of optax's extra arguments.
-    """
-
-    init: Callable[[PyTree], Any]
-    update: Callable[[PyTree, Any, PyTree, Axis, dict[str, Any]], tuple[PyTree, Any]]
-    #: Whether the updates lead all workers to one point. In a narrow dtype they would miss it.
-    equalizes: bool = False
+from decentjax._trees import PyTree, displacement, new_count, widen
+from decentjax.collectives import WORKERS, Axis, AxisName
+from decentjax.mixers import Mixed, Mixer, Needs, Round, as_mixer, move
+from decentjax.topology import Topology
+from decentjax.transforms._transformation import Body, Transformation, as_link, transformation
 
 
-class LinkState(NamedTuple):
-    """A link's running sum of its own outputs, and the state of the rule that acts on it."""
+class Mix:
+    """One step's round of a rule's mixer. It carries the round's number and the mixer's memory."""
 
-    total: PyTree
-    rule: Any
+    def __init__(self, mixer: Mixer, memory: Any, round_: Round) -> None:
+        self._mixer, self._round = mixer, round_
+        self.memory, self.calls = memory, 0
 
+    def __call__(self, tree: PyTree, *, overlaps_backward: bool = False) -> Mixed:
+        return self._move(tree, overlaps_backward=overlaps_backward)
 
-def as_link(rule: Rule) -> Rule:
-    """Run `rule` on the running sum of its outputs, from zeros, in place of the parameters."""
+    def shift(self, tree: PyTree) -> PyTree:
+        """For a rule that adds up its shifts. These sum to zero as closely as floats can."""
+        mixed, self.memory = self._mixer.mix(tree, self.memory, self._round)
+        self.calls += 1
+        return mixed.shift
 
-    def init(params: PyTree) -> LinkState:
-        total = wide_zeros(params)
-        return LinkState(total, rule.init(total))
+    def after(self, params: PyTree, step: PyTree) -> PyTree:
+        """The update that leads to the mix of `params + step`."""
+        mixed = self._move(optax.apply_updates(as_sent(self._mixer, params), step), start=params)
+        if self._mixer.traits.equalizes:
+            return displacement(params, mixed.value)
+        return optax.tree.add(widen(step), mixed.shift)
 
-    def update(
-        incoming: PyTree, state: LinkState, params: PyTree, axis: Axis, extra: dict[str, Any]
-    ) -> tuple[PyTree, LinkState]:
-        updates, inner = rule.update(widen(incoming), state.rule, state.total, axis, extra)
-        updates = _emit(updates, incoming, params, rule.equalizes)
-        return updates, LinkState(optax.tree.add(state.total, widen(updates)), inner)
-
-    return Rule(init, update, rule.equalizes)
-
-
-def transformation(
-    name: str, rule: Rule, axis_name: AxisName, *, needs_params: bool = True
-) -> Transformation:
-    """The optax transformation of `rule`, whose errors call it `name`. Its state keeps its type."""
-
-    def init(params: PyTree) -> Any:
-        require_floating(params, name, "Leave it out with optax.masked.")
-        return rule.init(jax.tree.map(jnp.asarray, params))
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, Any]:
-        axis = resolve(axis_name)
-        if needs_params and params is None:
-            raise ValueError(f"{name} needs the parameters: call tx.update(grads, state, params).")
-        _refuse_summed_gradients(name, updates, params, axis)
-        updates, params = jax.tree.map(jnp.asarray, (updates, params))
-        precede_branches(updates, axis)
-        result, new_state = rule.update(updates, state, params, axis, extra)
-        result = _emit(result, updates, params, rule.equalizes)
-        result = vary_like(result, params) if _alike(result, params) else axis.vary(result)
-        if axis.is_checked():
-            _checked.update((id(x), x) for x in jax.tree.leaves((result, params)) if _is_traced(x))
-        return result, vary_like(cast_like(new_state, state), state)
-
-    update.equalizes = rule.equalizes  # type: ignore[attr-defined]
-    return Transformation(init, update)
+    def _move(self, tree: PyTree, **told: Any) -> Mixed:
+        mixed, self.memory = move(self._mixer, tree, self.memory, self._round._replace(**told))
+        self.calls += 1
+        return mixed
 
 
-def equalizes(tx: Optimizer) -> bool:
-    return getattr(tx.update, "equalizes", False)
+def as_sent(mixer: Mixer, params: PyTree) -> PyTree:
+    """Parameters travel in their own dtypes, unless a compressor picks the bits."""
+    return params if mixer.traits.exact else widen(params)
 
 
-def wrapper_or_link(
+def rule(
     name: str,
-    make_rule: Callable[[Transformation], Rule],
-    optimizer: Optimizer | None,
-    axis_name: AxisName,
+    mixer: Mixer | Topology,
+    state_type: Any,
+    init: Callable[[PyTree], Mapping[str, Any]],
+    update: Callable[..., tuple[PyTree, Any]],
+    *,
+    needs: Needs | None = Needs(),  # noqa: B008
+    sends: Callable[[PyTree, Any], PyTree] = lambda params, state: params,
+    ends_on_mix: bool = False,
+    is_link: bool = False,
+    needs_params: bool = True,
+    axis_name: AxisName = WORKERS,
 ) -> Transformation:
-    rule = make_rule(inner_optimizer(optax.identity() if optimizer is None else optimizer))
-    if optimizer is None:
-        return transformation(name, as_link(rule), axis_name, needs_params=False)
-    return transformation(name, rule, axis_name)
+    """Make an update rule into a transformation, as the built-in rules are made.
 
+    This checks the mixer, counts the steps, keeps the mixer's memory, gives the updates and the
+    state their dtypes, and refuses a gradient that `shard_map` has already summed.
 
-def checked_optimizer(optimizer: Any, name: str = "optimizer") -> Transformation:
-    """`optimizer`, taking any extra arguments."""
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"{name} must be an optax transformation such as optax.sgd(0.1), got {optimizer!r}."
-        )
-    return optax.with_extra_args_support(optimizer)
+    Args:
+      name: for errors and warnings.
+      mixer: a mixer, or a topology to gossip on.
+      state_type: a named tuple of the rule's own fields, and of `count` and `mixer`.
+      init: `init(params)` gives a dict of the rule's own fields. It uses no collective.
+      update: `update(grads, state, params, mix, **extra)` gives the updates and the new state. It
+        makes one round: `mix(tree)` gives a `dj.mixers.Mixed`, `mix.shift(tree)` only the shift,
+        and `mix.after(params, step)` the update that leads to the mix of `params + step`.
+      needs: what the rule asks of the mixer's traits. None checks nothing.
+      sends: `sends(params, state)` gives a tree like the one that is mixed; by default `params`.
+      ends_on_mix: whether the updates lead to the mixed tree itself. After a mean they are then at
+        least float32, since narrower ones would miss it.
+      is_link: run the rule on the running sum of its own outputs, in place of the parameters.
+      needs_params: whether to refuse an `update` without the parameters.
+      axis_name: the worker axis.
 
+    Returns:
+      A transformation.
 
-def inner_optimizer(optimizer: Any, name: str = "optimizer") -> Transformation:
-    """`optimizer` inside a rule. It never works in a narrower dtype than the parameters'."""
-    inner = checked_optimizer(optimizer, name)
+    >>> import collections
+    >>> State = collections.namedtuple("State", "count mixer")
+    >>> def update(grads, state, params, mix, **extra):
+    ...     return optax.tree.sub(mix(params).shift, grads), state
+    >>> tx = dj.rule("descent", dj.topology.ring(2), State, lambda params: {}, update)
+    >>> step = dj.Workers(2).map(lambda x, g: x + tx.update(g, tx.init(x), x)[0])
+    >>> step(jnp.array([0.0, 4.0]), jnp.array([1.0, 1.0])).tolist()
+    [1.0, 1.0]
+    """
+    mixer = as_mixer(mixer)
+    if not {"count", "mixer"} <= set(getattr(state_type, "_fields", ())):
+        raise TypeError(f"The state of {name} must be a named tuple with count and mixer.")
+    if needs is not None:
+        needs.check(name, mixer)
+    adds_up_shifts = needs is not None and (needs.keeps_mean or needs.pushes)
 
-    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        extra.pop("mix_weights", None)  # They are a row of the rule's own graph.
-        return inner.update(promoted(grads, gradient_like(params)), state, params, **extra)
+    def first_state(params: PyTree) -> Any:
+        state = state_type(**{"count": new_count(), "mixer": None, **init(params)})
+        return state._replace(mixer=mixer.memory(sends(params, state)))
 
-    return Transformation(inner.init, update)
-
-
-def gradient_like(params: PyTree) -> PyTree:
-    """What a gradient is shaped like. `optax.lookahead` has two sets of parameters for one."""
-    return params.fast if isinstance(params, optax.LookaheadParams) else params
-
-
-def _alike(first: PyTree, second: PyTree) -> bool:
-    return bool(jax.tree.structure(first) == jax.tree.structure(second))  # type: ignore[operator]
-
-
-def promoted(tree: PyTree, params: PyTree) -> PyTree:
-    """`tree`, with each leaf at least as wide as its parameter."""
-
-    def promote(leaf: jax.Array, param: jax.Array) -> jax.Array:
-        return leaf.astype(param.dtype) if param.dtype.itemsize > leaf.dtype.itemsize else leaf
-
-    return jax.tree.map(promote, tree, params) if _alike(tree, params) else tree
-
-
-def _emit(result: PyTree, incoming: PyTree, params: PyTree, wide: bool) -> PyTree:
-    """Updates have the dtypes of what came in, or the parameters' if those are wider."""
-    like = promoted(incoming, params) if _alike(result, incoming) else params
-    if wide:
-        return jax.tree.map(lambda x, y: x.astype(wide_dtype(y)), result, like)
-    return cast_like(result, like)
-
-
-#: Updates that our own transformations have just given out, and the parameters that they were for.
-#: What comes of them further down a chain may well be the same on all workers, and is still not a
-#: summed gradient.
-_checked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _is_traced(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.Tracer)
-
-
-def _refuse_summed_gradients(name: str, updates: PyTree, params: PyTree, axis: Axis) -> None:
-    if not axis.is_checked():
-        return
-
-    def is_replicated(leaf: Any) -> bool:
-        return not varying_axes(leaf) >= set(axis.device_names)
-
-    def check(update: Any, param: Any) -> None:
-        is_gradient = _is_traced(update) and not any(
-            _checked.get(id(x)) is x for x in (update, param)
-        )
-        if is_gradient and is_replicated(update) and is_replicated(param):
+    def step(grads: PyTree, state: Any, params: PyTree, axis: Axis, extra: Any) -> Any:
+        round_ = Round.of(state.count, axis, extra)
+        if adds_up_shifts and round_.active is not None and not mixer.traits.symmetric:
             raise ValueError(
-                f"{name} got a gradient that is the same on all workers. Under shard_map with "
-                "check_vma=True, the gradient of a replicated (P()) parameter arrives already "
-                f"summed over the workers: {axis.size} times too large. Give each worker its own "
-                "parameters (and pass them to update), or differentiate at "
-                f"jax.lax.pcast(params, {axis.device_names[0]!r}, to='varying'), or use "
-                "check_vma=False or dj.Workers.map."
+                f"{name} needs the workers' mean kept, which mix_active does only on a symmetric "
+                f"graph, and {mixer!r} is not one. Use one such as ring(n) or base_graph(n)."
             )
+        mix = Mix(mixer, state.mixer, round_)
+        updates, new = update(grads, state, params, mix, **extra)
+        if mix.calls != 1:
+            raise ValueError(
+                f"{name} must mix once a step, and mixed {mix.calls} times. Pass all that it "
+                "sends as one tuple, and use dj.mixers.every to mix more rarely."
+            )
+        return updates, new._replace(count=optax.safe_increment(state.count), mixer=mix.memory)
 
-    jax.tree.map(check, updates, updates if params is None else gradient_like(params))
+    body = Body(first_state, step, ends_on_mix and mixer.traits.equalizes)
+    if is_link:
+        body, needs_params = as_link(body), False
+    return transformation(name, body, axis_name, needs_params=needs_params)

@@ -1,12 +1,12 @@
 """Act on the state of any transformation: count its bytes, and renew its copies of the model."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from decentjax._checks import warn
 from decentjax._trees import PyTree
 from decentjax.collectives import (
     WORKERS,
@@ -17,7 +17,7 @@ from decentjax.collectives import (
     resolve,
     vary_like,
 )
-from decentjax.transforms._rule import Optimizer, Transformation, checked_optimizer
+from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
 
 
 class MeteredState(NamedTuple):
@@ -58,10 +58,9 @@ def metered(tx: Optimizer, *, axis_name: AxisName = WORKERS) -> Transformation:
         added = count_as_float(meter.count()) / resolve(axis_name).size + state.remainder
         if not meter.complete:
             added = added * jnp.nan
-            warnings.warn(
+            warn(
                 "bytes_sent is NaN: the transformation communicates inside a jit, cond or loop of "
-                "its own, where the bytes can't be counted. Put dj.metered inside that.",
-                stacklevel=2,
+                "its own, where the bytes can't be counted. Put dj.metered inside that."
             )
         total = state.bytes_sent + added
         sums = vary_like((total, added - (total - state.bytes_sent)), state[:2])

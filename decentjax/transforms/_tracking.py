@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from decentjax._trees import PyTree, cast_like, new_count, wide_zeros, widen
-from decentjax.collectives import WORKERS, Axis, AxisName
-from decentjax.mixers import Mixer, Together, averaging, mean_keeping_round, memory_for, move_with
+from decentjax._trees import PyTree, Together, cast_like, wide_zeros, widen
+from decentjax.collectives import WORKERS, AxisName
+from decentjax.mixers import Mixer, Needs
 from decentjax.topology import Topology
-from decentjax.transforms._rule import (
+from decentjax.transforms._rule import Mix, rule
+from decentjax.transforms._transformation import (
     Optimizer,
-    Rule,
     Transformation,
     gradient_like,
+    inner_optimizer,
     promoted,
-    wrapper_or_link,
 )
 
 
@@ -26,6 +26,14 @@ class GradientTrackingState(NamedTuple):
     previous_grads: PyTree
     optimizer: optax.OptState
     mixer: Any
+
+    @property
+    def mixes_parameters(self) -> bool:
+        return True
+
+    @property
+    def corrects_gradients(self) -> bool:
+        return True
 
 
 def track(mixed_tracker: PyTree, grads: PyTree, previous_grads: PyTree) -> PyTree:
@@ -62,28 +70,36 @@ def gradient_tracking(
     Nedić, Olshevsky and Shi, "Achieving Geometric Convergence for Distributed Optimization over
     Time-Varying Graphs", 2017. https://arxiv.org/abs/1607.03218
     """
-    name = "gradient_tracking"
-    mixer = averaging(name, topology, keep_mean=True)
+    inner = inner_optimizer(optax.identity() if optimizer is None else optimizer)
 
-    def make_rule(inner: Transformation) -> Rule:
-        def init(params: PyTree) -> GradientTrackingState:
-            tracker, previous = (wide_zeros(gradient_like(params)) for _ in range(2))
-            memory = memory_for(mixer, Together((params, tracker)))
-            return GradientTrackingState(new_count(), tracker, previous, inner.init(params), memory)
+    def init(params: PyTree) -> dict[str, Any]:
+        tracker, previous = (wide_zeros(gradient_like(params)) for _ in range(2))
+        return {"tracker": tracker, "previous_grads": previous, "optimizer": inner.init(params)}
 
-        def update(
-            grads: PyTree, state: GradientTrackingState, params: PyTree, axis: Axis, extra: Any
-        ) -> tuple[PyTree, GradientTrackingState]:
-            this = mean_keeping_round(name, mixer, state.count, axis, extra)
-            sent = params, state.tracker
-            mixed, tracker, shift, memory = move_with(mixer, *sent, state.mixer, this)
-            tracker = track(tracker, grads, state.previous_grads)
-            direction = cast_like(tracker, promoted(grads, gradient_like(params)))
-            local, optimizer_state = inner.update(direction, state.optimizer, mixed, **extra)
-            count = optax.safe_increment(state.count)
-            new_state = GradientTrackingState(count, tracker, widen(grads), optimizer_state, memory)
-            return optax.tree.add(shift, widen(local)), new_state
+    def sends(params: PyTree, state: GradientTrackingState) -> PyTree:
+        return Together((params, state.tracker))
 
-        return Rule(init, update)
+    def update(
+        grads: PyTree, state: GradientTrackingState, params: PyTree, mix: Mix, **extra: Any
+    ) -> tuple[PyTree, GradientTrackingState]:
+        mixed = mix(sends(params, state), overlaps_backward=True)
+        (mixed_params, mixed_tracker), (shift, _) = mixed.value, mixed.shift
+        tracker = track(mixed_tracker, grads, state.previous_grads)
+        direction = cast_like(tracker, promoted(grads, gradient_like(params)))
+        local, optimizer_state = inner.update(direction, state.optimizer, mixed_params, **extra)
+        new = state._replace(
+            tracker=tracker, previous_grads=widen(grads), optimizer=optimizer_state
+        )
+        return optax.tree.add(shift, widen(local)), new
 
-    return wrapper_or_link(name, make_rule, optimizer, axis_name)
+    return rule(
+        "gradient_tracking",
+        topology,
+        GradientTrackingState,
+        init,
+        update,
+        needs=Needs(keeps_mean=True),
+        sends=sends,
+        is_link=optimizer is None,
+        axis_name=axis_name,
+    )

@@ -3,10 +3,13 @@
 from typing import Any
 
 from decentjax.collectives import WORKERS, AxisName, require_topology
-from decentjax.mixers import Period, averaging, checked_period, mailboxes
+from decentjax.mixers import Period, checked_period, mailboxes
 from decentjax.topology import Topology
 from decentjax.transforms._gossip import gossip_rule
-from decentjax.transforms._rule import Optimizer, Transformation, inner_optimizer, transformation
+from decentjax.transforms._transformation import (
+    Optimizer,
+    Transformation,
+)
 
 
 def win_put(
@@ -58,7 +61,6 @@ def win_put(
     Ying et al., "BlueFog: Make Decentralized Algorithms Practical for Optimization and Deep
     Learning", 2021. https://arxiv.org/abs/2111.04287
     """
-    averaging("win_put", require_topology(topology))
-    inner, period = inner_optimizer(optimizer), Period(checked_period("every", every))
-    mixer = mailboxes(topology, period, send, delay, max_delay, links)
-    return transformation("win_put", gossip_rule(mixer, inner, "adapt_with_combine"), axis_name)
+    period = Period(checked_period("every", every))
+    mixer = mailboxes(require_topology(topology), period, send, delay, max_delay, links)
+    return gossip_rule("win_put", mixer, optimizer, "adapt_with_combine", axis_name=axis_name)

@@ -315,7 +315,7 @@ def _push(
     """What the in-neighbours send, laid out by mailbox, and which mailboxes it is meant for."""
     axis, tree = _checked(window, tree, axis_name)
     links = window.topology if links is None else require_topology(links)
-    step = checked_step(step, links, stacklevel=4)
+    step = checked_step(step, links)
     row = jnp.asarray(routes(window.topology, links))[step % links.period, axis.rank()]
     written = row >= 0
     if links.max_degree == 0:

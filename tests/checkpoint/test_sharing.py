@@ -45,7 +45,7 @@ def test_a_background_save_keeps_the_state_of_its_moment(tmp_path, workers, gate
             assert reader.submit(checkpoints.restore, {"params": ROWS}).result() is None
         gate.set()
     assert os.listdir(tmp_path) == ["decentjax-00000001"]
-    step, state, metadata, saved_workers = restored = checkpoints.restore({"params": ROWS})
+    step, state, metadata, saved_workers, _ = restored = checkpoints.restore({"params": ROWS})
     np.testing.assert_array_equal(state["params"], ROWS)
     assert (step, metadata, saved_workers, restored.process_metadata) == (1, [1], 4, [[1]])
 

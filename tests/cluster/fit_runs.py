@@ -15,7 +15,6 @@ import numpy as np
 import optax
 
 import decentjax as dj
-from decentjax.training._program import PureLoss
 from tests.training.common import UNEQUAL, W0, X, Y, losses
 
 T = dj.topology
@@ -24,9 +23,10 @@ ADAM_RING = dj.neighbor_average(T.ring(8), optax.adam(0.05))
 WIDE_X = np.hstack([X, X**2])
 
 
-class Losses(PureLoss):
+class Losses:
     """So that runs which differ only on the host share a compiled program."""
 
+    reads_only_arguments = True
     __call__ = staticmethod(losses)
 
 
@@ -123,7 +123,7 @@ def main(folder):
     seen["resumed"] = outcome(**saving)
 
     # Processes that share workers, and differ in how long a call should be and in when to stop.
-    with mock.patch("decentjax.training._run._steps_a_call", lambda _: 1 + 3 * me):
+    with mock.patch("decentjax.training._loop._steps_a_stretch", lambda _: 1 + 3 * me):
         seen["uneven pace"] = outcome(sharded_model)
     seen["shared stopped"] = [
         outcome(

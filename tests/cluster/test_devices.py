@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from decentjax.cluster._devices import choose_devices
+from decentjax.workers._devices import choose_devices
 
 
 @dataclasses.dataclass(frozen=True)

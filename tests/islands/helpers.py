@@ -46,7 +46,7 @@ class Walker:
         return self.rest()
 
     def rest(self):
-        self.params = self.island._advance(self.params, 0, 0.0)
+        self.params = self.island.advance(self.params, 0, 0.0)
         return self
 
     def finish(self):
@@ -55,9 +55,7 @@ class Walker:
 
     def die(self):
         """Fall silent without a word."""
-        rounds = self.island._rounds
-        rounds.member._stop.set()
-        rounds.member._thread.join()
+        self.island._rounds.member._heartbeat.stop()
         self.island.__exit__()
 
 

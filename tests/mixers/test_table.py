@@ -47,6 +47,7 @@ class Lazy(M.Mixer):
     """A user's own mixer."""
 
     keeps_mean = symmetric = True
+    every, delay = 1, 0
 
     def init(self, tree):
         return jnp.zeros((), int)
@@ -213,3 +214,40 @@ def test_each_pair_converges_or_objects(name, x64):
 @pytest.mark.parametrize("name", TABLE)
 def test_values_are_the_same_on_several_devices(name, runner, x64):
     assert_as_in_numpy(name, train(build(name)[0], 12, runner))
+
+
+class Same(M.Wrapper):
+    """A user's wrapper that goes through the contract, and changes nothing."""
+
+    def mix(self, tree, memory, round_):
+        return self.inner.mix(tree, memory, round_)
+
+
+def verdicts(mixer):
+    """The transformations that are built, and each rule's refusal or warnings."""
+    built, said = {}, {}
+    for rule, make in RULES.items():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                built[rule] = make(mixer)
+                said[rule] = [str(warning.message) for warning in caught]
+            except ValueError as refusal:
+                said[rule] = ["refused", str(refusal)]
+    return built, {
+        rule: [x.replace(repr(mixer), "") for x in texts] for rule, texts in said.items()
+    }
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_a_wrapper_that_passes_all_on_changes_no_refusal_or_warning(name):
+    mixer = TABLE[name][1]()
+    assert verdicts(M.Wrapper(mixer))[1] == verdicts(Same(mixer))[1] == verdicts(mixer)[1]
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "every 4" else pytest.param(x, marks=pytest.mark.slow) for x in TABLE]
+)
+def test_a_wrapper_that_passes_all_on_changes_no_result(name):
+    mixer = TABLE[name][1]()
+    bare, wrapped = (train(verdicts(m)[0], 12, "one_device") for m in (mixer, Same(mixer)))
+    np.testing.assert_equal(jax.device_get(wrapped), jax.device_get(bare))

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import decentjax as dj
-from decentjax.training._run import _steps_a_call
+from decentjax.training._loop import _steps_a_stretch
 from tests.helpers import PLACEMENTS, assert_close, place
 from tests.training.common import UNEQUAL, W0, X, Y, batches, gossip_step, losses
 
@@ -103,7 +103,7 @@ def test_keys_differ_by_worker_step_and_microbatch():
         epochs=2,
         tx=dj.allreduce(optax.sgd(0.1)),
     )
-    assert len(np.unique(result._ending.state["model_state"])) == 4 * 8
+    assert len(np.unique(result.snapshot.leaves_under("model_state")[0])) == 4 * 8
 
 
 def test_bytes_follow_what_is_sent():
@@ -188,7 +188,7 @@ def test_drop_nonfinite_survives_a_bad_batch_and_keeps_the_model_state():
     options = {"x": x, "shards": EVEN, "batch_size": 53, "epochs": 2}
     result = fit_net(Net(), optax.chain(dj.drop_nonfinite(), gossip()), **options)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((result.params, result.history)))
-    means = result._ending.state["model_state"]["batch_stats"]["BatchNorm_0"]["mean"]
+    means = result.snapshot.leaves_under("model_state", "batch_stats", "BatchNorm_0", "mean")[0]
     assert (np.abs(means).max(1) > 0).tolist() == [True, False, True, True]
     assert result.history["dropped"].tolist() == [13, 26]
 
@@ -225,7 +225,7 @@ def test_resume_from_other_workers_keeps_the_optimizer():
     ("steps_a_second", "steps"), [(1000, 1000), (4, 16), (0.5, 4), (0.01, 1), (np.inf, 2**30)]
 )
 def test_fit_looks_up_every_second_or_with_slow_steps_within_eight(steps_a_second, steps):
-    assert _steps_a_call(steps_a_second) == steps
+    assert _steps_a_stretch(steps_a_second) == steps
 
 
 def test_ordinary_input_just_works():

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import decentjax as dj
-from decentjax.training._resume import _kind
+from decentjax.checkpoint import Snapshot
 from tests.checkpoint.test_checkpoint import contents, flip, names
 from tests.cluster.fit_runs import fit
 from tests.helpers import assert_close, place
@@ -117,7 +117,7 @@ def test_resizing_goes_on_from_the_average_with_its_momentum(folder, whole):
     with pytest.raises(ValueError, match=r"of 4 workers, and there are 3 here.*resize=True"):
         fit(3, **options)
     result = fit(3, resize=True, **options)
-    [trace] = [x for x in jax.tree.leaves(whole._ending.state["optimizer"]) if x.shape == (4, 3)]
+    [trace] = [x for x in whole.snapshot.leaves_under("optimizer") if x.shape == (4, 3)]
     w = np.asarray(whole.params)
     assert_close(result.params, w - 0.05 * (0.5 * trace.mean(0) + example_grads(w, ...).mean(0)))
     assert result.history["steps"].tolist() == [6, 12, 18, 19]
@@ -135,12 +135,15 @@ def test_resizing_to_other_data_keeps_each_workers_own_model(folder, whole):
 
 @pytest.mark.parametrize("name", dj.algorithm_names())
 def test_resume_from_accepts_every_algorithms_state_from_other_workers(name):
-    def kind(n):
+    def state(n):
         tx = dj.by_name(name, n, 0.1 if name in dj.transforms.TAKE_A_RATE else optax.sgd(0.1))
-        state = jax.eval_shape(dj.Workers(n).map(tx.init), np.zeros((n, 7, 5), np.float32))
-        return _kind(state, resized=True)
+        one = {"optimizer": tx.init(np.zeros((7, 5), np.float32)), "step": np.int32(n)}
+        return place(n, "one_device").replicate(one)
 
-    assert kind(2) == kind(8)
+    like = state(8)
+    found = Snapshot.of(state(2), None, None).restore(like, place(8, "one_device"), like)
+    assert found.step == 2
+    assert jax.tree.map(np.shape, found.state) == jax.tree.map(np.shape, like)
 
 
 def test_a_rule_with_a_state_for_each_edge_is_resized(tmp_path):
@@ -152,9 +155,9 @@ def test_a_rule_with_a_state_for_each_edge_is_resized(tmp_path):
         first = run(4, checkpoint_dir=tmp_path)
         results = run(3, checkpoint_dir=tmp_path, resize=True), run(3, resume_from=first)
     for result in results:
-        state = result._ending.state["optimizer"]
+        counts = [run.snapshot.leaves_under("optimizer", "count")[0] for run in (result, first)]
         assert_close(result.worker_params, np.array([first.params] * 3))
-        assert state.count.tolist() == first._ending.state["optimizer"].count.tolist()[:3]
+        assert counts[0].tolist() == counts[1].tolist()[:3]
 
 
 def test_sigterm_saves_within_an_epoch_of_a_stream(tmp_path):

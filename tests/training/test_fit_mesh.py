@@ -52,7 +52,7 @@ def test_nothing_gathers_the_model(rule, kind, tmp_path, monkeypatch):
     assert_close(result.worker_params, expected.worker_params)
     assert_close(result.history["loss"], expected.history["loss"])
     assert {leaf.addressable_data(0).size for leaf in result.params.values()} == {HALF}
-    assert max(x.addressable_data(0).size for x in jax.tree.leaves(result._ending.state)) == HALF
+    assert max(x.addressable_data(0).size for x in result.snapshot.leaves) == HALF
     moved = [
         (name, size)
         for program in programs

@@ -69,7 +69,7 @@ def test_steps_go_through_the_epochs_of_arrays():
 def test_a_large_models_single_steps_equal_the_compiled_loop(batch_size, monkeypatch):
     tx = dj.allreduce(optax.chain(optax.sgd(0.05), dj.damping.scale_by_damper()))
     looped = fit_runs.fit(WORKERS, tx, batch_size=batch_size)
-    monkeypatch.setattr("decentjax.training._setup._LOOPED_BYTES", 0)
+    monkeypatch.setattr("decentjax.training._loop._LOOPED_BYTES", 0)
     stepped = fit_runs.fit(WORKERS, tx, batch_size=batch_size)
     assert_close((stepped.params, stepped.history), (looped.params, looped.history))
 

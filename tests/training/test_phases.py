@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import decentjax as dj
-from decentjax.cluster._options import compiler_options
 from decentjax.collectives import _phases, _wire
+from decentjax.workers._compile import compiler_options
 
 m, sgd, N = dj.mixers, optax.sgd(0.1, 0.5), 4
 one_peer = dj.topology.one_peer_exponential(N)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import decentjax as dj
 from decentjax import plot
-from decentjax.training._sweep_program import SweepProgram
+from decentjax.training._sweep import _SideBySide
 
 X = np.random.default_rng(0).normal(size=(50, 3)).astype("f")
 DATA, RING = (X, X @ np.array([1, -2, 3], "f")), dj.topology.ring(4)
@@ -45,14 +45,14 @@ def assert_equals_separate_runs(make_tx, grid, seeds, loss=losses, params=start,
 @pytest.fixture
 def shapes(monkeypatch):
     """The points and seeds of each program."""
-    found, fitting = [], SweepProgram._fitting
+    found, fitting = [], _SideBySide._compile
 
     def spy(*args):
         result = fitting(*args)
         found.append(result[0])
         return result
 
-    monkeypatch.setattr(SweepProgram, "_fitting", spy)
+    monkeypatch.setattr(_SideBySide, "_compile", spy)
     return found
 
 

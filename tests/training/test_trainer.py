@@ -115,6 +115,70 @@ def test_an_optimizer_that_wants_the_loss_gets_the_mean_of_all_workers():
     assert_close(state["params"], np.tile(-np.mean(Y**2) / 2 * grad / (grad @ grad), (4, 1)))
 
 
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_an_optimizer_gets_the_loss_without_asking_for_it(is_inside):
+    def update(updates, state, params=None, *, value=None, **extra):
+        return updates, state if value is None else value
+
+    spy = optax.GradientTransformationExtraArgs(lambda params: jnp.nan, update)
+    tx = dj.allreduce(spy) if is_inside else optax.chain(spy, SGD)
+    trainer = dj.Trainer(losses, tx, workers=one_device())
+    state, _ = trainer.step(trainer.init(W0), (X[:8], Y[:8]))
+    own = (Y[:8] ** 2 / 2).reshape(4, 2).mean(1)
+    assert_close(
+        jax.tree.leaves(state["optimizer"]), [np.full(4, own.mean()) if is_inside else own]
+    )
+
+
+def test_an_optimizer_that_refuses_the_loss_goes_without():
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01))
+    trainer = dj.Trainer(losses, dj.allreduce(sam), workers=one_device())
+    state, _ = trainer.step(trainer.init(W0), (X[:8], Y[:8]))
+    assert_close(trainer.average(state), 0.01 * example_grads(W0, slice(8)).mean(0))
+
+
+def test_a_trainer_goes_on_from_a_checkpoint_of_fit(tmp_path):
+    tx = dj.local_sgd(optax.adam(0.1), 2, outer=optax.sgd(0.7, 0.5))
+    batches = [(X[i : i + 8], Y[i : i + 8]) for i in range(0, 48, 8)]
+    shared = {"workers": one_device(), "trainable": {"base": False, "w": True}}
+    with warnings.catch_warnings(action="ignore"):  # The workers end between two rounds.
+        dj.fit(
+            adapted,
+            BASE,
+            tx,
+            iter(batches),
+            batch_size=8,
+            steps=3,
+            checkpoint_dir=tmp_path,
+            **shared,
+        )
+    whole = dj.fit(adapted, BASE, tx, iter(batches), batch_size=8, steps=6, **shared)
+    trainer = dj.Trainer(adapted, tx, **shared)
+    with dj.Checkpoints(tmp_path, trainer.workers) as checkpoints:
+        restored = checkpoints.restore(trainer.init(BASE))
+        state = restored.state
+        for batch in batches[restored.step :]:
+            state, _ = trainer.step(state, batch)
+        checkpoints.save(6, state)
+    assert_close((trainer.average(state), dj.load(tmp_path)), (whole.params, whole.params), 1e-6)
+
+
+def test_a_trainer_refuses_a_window_that_fit_has_left_open(tmp_path):
+    tx, options = dj.accumulate(SGD, 2), {"workers": one_device(), "checkpoint_dir": tmp_path}
+    with pytest.warns(UserWarning, match="inside a window"):
+        dj.fit(losses, W0, tx, (X, Y), batch_size=8, steps=3, **options)
+    trainer = dj.Trainer(losses, tx, workers=one_device())
+    with pytest.raises(ValueError, match="only fit can finish"):
+        dj.Checkpoints(tmp_path, trainer.workers).restore(trainer.init(W0))
+
+
+def test_fit_traces_the_loss_once():
+    traces = []
+    options = {"workers": one_device(), "batch_size": 11, "epochs": 2}
+    dj.fit(lambda *args: traces.append(1) or token_loss(*args), W0, SGD, RAGGED, **options)
+    assert len(traces) == 1
+
+
 def test_complex_parameters_descend():
     trainer = dj.Trainer(lambda w, z: jnp.abs(w - z) ** 2, SGD, workers=one_device(1))
     state, _ = trainer.step(trainer.init(0j), np.array([1 + 2j]))

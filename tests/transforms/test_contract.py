@@ -42,14 +42,16 @@ def baseline(case):
 
 
 def test_every_transformation_is_in_the_table():
-    functions = {name: getattr(dj, name) for name in dj.transforms.__all__}
+    functions = {name: getattr(dj, name) for name in dj.__all__ if hasattr(dj.transforms, name)}
     exported = {
         name
         for name, function in functions.items()
         if typing.get_type_hints(function).get("return") is optax.GradientTransformationExtraArgs
     }
     # DeMo's signs would turn the rounding of another placement into whole steps.
-    assert exported - {"by_name", "decoupled_momentum"} <= {case.name.split()[0] for case in CASES}
+    assert exported - {"by_name", "rule", "decoupled_momentum"} <= {
+        case.name.split()[0] for case in CASES
+    }
     assert "allreduce" in exported
 
 

@@ -251,11 +251,10 @@ def test_a_chain_may_go_on_from_a_mean_of_replicated_parameters():
 
 def test_a_time_varying_graph_needs_a_step():
     for collective in (dj.mix, dj.neighbor_gather):
-        with pytest.warns(UserWarning, match="no step was given") as caught:
+        with pytest.raises(ValueError, match="no step was given"):
             jax.eval_shape(
                 jax.vmap(lambda x, f=collective: f(x, T.base_graph(N)), axis_name="workers"), X
             )
-        assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

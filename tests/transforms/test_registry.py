@@ -1,4 +1,3 @@
-import inspect
 import re
 
 import jax
@@ -33,8 +32,8 @@ def test_each_name_is_what_the_docs_say(name, x64):
 
 def test_every_algorithm_has_a_name():
     parts = {"accumulate", "drop_nonfinite", "by_name", "algorithm_names", "metered", "rebase"}
-    parts.add("share_state")
-    functions = {name for name in dj.transforms.__all__ if inspect.isfunction(getattr(dj, name))}
+    parts |= {"share_state", "rule"}
+    functions = set(dj.__all__) & set(vars(dj.transforms))
     assert functions - parts <= set(dj.algorithm_names()) == set(RULES)
 
 

@@ -10,18 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, is_floating, is_key, lists_to_arrays, widen
-from decentjax.cluster._devices import choose_devices
-from decentjax.cluster._host import require_exact
-from decentjax.cluster._lift import lift
-from decentjax.cluster._mapped import Mapped, is_traced, on_mesh, over_workers, require_leading_axis
-from decentjax.cluster._placement import Placement
+from decentjax._trees import PyTree, is_key, lists_to_arrays
 from decentjax.collectives import SPLIT_WORKERS, WORKERS
+from decentjax.transforms import checked_optimizer
+from decentjax.workers._arrays import (
+    average_rows,
+    each_array,
+    repeat_rows,
+    require_exact,
+    require_leading_axis,
+)
+from decentjax.workers._compile import Mapped, on_mesh
+from decentjax.workers._devices import choose_devices
+from decentjax.workers._placement import Placement
+from decentjax.workers._tracing import over_workers
 
 _MOST_WORKERS = 10_000_000
 #: Up to this size, a copy through the host is quicker than compiling one.
@@ -93,22 +99,19 @@ class Workers:
         self._mesh_axis = SPLIT_WORKERS[0] if renamed else axis_name
         names = tuple(self._mesh_axis if name == axis_name else name for name in mesh.axis_names)
         self.mesh = Mesh(mesh.devices, names, axis_types=mesh.axis_types)
-        self._placement = Placement(self.size, self.mesh, self._mesh_axis, axis_name, batch_axes)
-        self.axis_name: Hashable = self._placement.axis_name
-        self._sharding = NamedSharding(self.mesh, P(self._mesh_axis))
-        processes = {device.process_index for device in self.mesh.devices.flat}
-        #: Whether the job has several processes, and all take part.
-        self._spans_processes = len(processes) == jax.process_count() > 1
-        held = self._sharding.addressable_devices_indices_map((self.size,)).values()
+        # For the other packages of decentjax, and not for users.
+        self.placement = Placement(self.size, self.mesh, self._mesh_axis, axis_name, batch_axes)
+        self.axis_name: Hashable = self.placement.axis_name
+        held = self.placement.rows.addressable_devices_indices_map((self.size,)).values()
         self.local_ranks: tuple[int, ...] = tuple(
             sorted({rank for index in held for rank in range(self.size)[index[0]]})  # type: ignore[index]
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Workers) and self._placement == other._placement
+        return isinstance(other, Workers) and self.placement == other.placement
 
     def __hash__(self) -> int:
-        return hash(self._placement)
+        return hash(self.placement)
 
     def __repr__(self) -> str:
         platform = self.mesh.devices.flat[0].platform
@@ -136,8 +139,8 @@ class Workers:
         [3.0, 4.0]
         """
         shared = [integer("shared_argnums", i, 0) for i in np.ravel(shared_argnums)]
-        run = over_workers(fn, self._placement, shared, in_place=donate_argnums != ())
-        return Mapped(run, self._placement, donate_argnums)
+        run = over_workers(fn, self.placement, shared, in_place=donate_argnums != ())
+        return Mapped(run, self.placement, donate_argnums)
 
     def lift(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """`tx` for a plain `jax.jit` loop, which takes its gradients with `jax.vmap`.
@@ -153,7 +156,20 @@ class Workers:
         >>> jax.jit(tx.update)(jnp.array([1.0, 3.0]), tx.init(params), params)[0].tolist()
         [-2.0, -2.0]
         """
-        return lift(tx, self._placement)
+        tx, placement = checked_optimizer(tx, "tx"), self.placement
+
+        def step(params: PyTree, grads: PyTree, state: PyTree, own: Any, shared: Any) -> PyTree:
+            return tx.update(grads, state, params, **own, **shared)
+
+        init = Mapped(over_workers(tx.init, placement, (), False, is_users=False), placement)
+        stepper = Mapped(over_workers(step, placement, (4,), False, is_users=False), placement)
+
+        def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> PyTree:
+            shared = {k: v for k, v in extra.items() if not any(map(np.ndim, jax.tree.leaves(v)))}
+            own = {name: value for name, value in extra.items() if name not in shared}
+            return stepper(params, grads, state, own, shared)
+
+        return optax.GradientTransformationExtraArgs(init, update)
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Give every worker a copy of process 0's `tree`.
@@ -162,14 +178,14 @@ class Workers:
         """
 
         def spread(leaf: Any) -> jax.Array:
-            spec = self._model_spec(leaf)
+            spec = self.placement.model_spec(leaf)
             if isinstance(leaf, jax.core.Tracer):
                 return repeat_rows(leaf, self.size)
             is_large = isinstance(leaf, jax.Array) and leaf.nbytes > _VIA_HOST_BYTES
-            if any(spec) or (is_large and self._sharding.is_fully_addressable):
+            if any(spec) or (is_large and self.placement.rows.is_fully_addressable):
                 leaf = jax.device_put(leaf, NamedSharding(self.mesh, P(*spec)))
                 return self._compute(repeat_rows, P(self._mesh_axis, *spec), leaf, self.size)
-            return self._assemble(self._of_first_process(leaf)[None], np.zeros_like)
+            return self._assemble(self.placement.of_first_process(leaf)[None], np.zeros_like)
 
         require_exact(tree, "tree")
         return each_array(spread, tree)
@@ -206,7 +222,7 @@ class Workers:
                 return average_rows(leaf)
             if self.size == self.mesh.size == 1 and self.mesh.devices.item().platform == "cpu":
                 return jax.device_put(np.asarray(leaf)[0])  # This shares the memory, if it can.
-            spec = self._model_spec(leaf)[1:]
+            spec = self.placement.model_spec(leaf)[1:]
             result = self._compute(average_rows, P(*spec), self._place(leaf))
             return result if any(spec) else jnp.asarray(np.asarray(result))
 
@@ -226,87 +242,10 @@ class Workers:
         require_leading_axis(tree, self.size, "Workers.gather")
         return jax.tree.map(fetch, tree)
 
-    @functools.cached_property
-    def _auto(self) -> "Workers":
-        """The same workers on a mesh without Explicit axes."""
-        if not self.mesh.explicit_axes:
-            return self
-        twin = copy.copy(self)
-        twin.mesh = self._placement.auto_mesh
-        twin._placement = dataclasses.replace(self._placement, mesh=twin.mesh)
-        twin._sharding = NamedSharding(twin.mesh, P(self._mesh_axis))
-        return twin
-
-    def _share(self, tree: PyTree) -> PyTree:
-        """Process 0's `tree`, once on each group of devices: no axis of workers, and no copy."""
-
-        def share(leaf: Any) -> jax.Array:
-            spec = self._model_spec(leaf)
-            sharding = NamedSharding(self.mesh, P(*spec))
-            if any(spec) or sharding.is_fully_addressable:
-                return jax.device_put(leaf, sharding)
-            value = self._of_first_process(leaf)
-            return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
-
-        return each_array(share, tree)
-
-    def _unshare(self, tree: PyTree) -> PyTree:
-        """What `_share` gave, in arrays that go with those of `average`."""
-
-        def unshare(leaf: jax.Array) -> jax.Array:
-            if any(spec := self._model_spec(leaf)):
-                return jax.device_put(leaf, NamedSharding(self.mesh, P(*spec)))
-            if is_traced(leaf) or (self.mesh.size == 1 and not self.mesh.explicit_axes):
-                return leaf
-            return jnp.asarray(np.asarray(leaf))
-
-        return each_array(unshare, tree)
-
-    def _shard_groups(self, tree: PyTree) -> PyTree:
-        """Like `shard_local`, for NumPy arrays with a row for each of this process's groups."""
-        groups, per_group = self._placement.groups, self._placement.per_group
-        mine = [rank // per_group for rank in self.local_ranks[::per_group]]
-
-        def place(leaf: np.ndarray) -> jax.Array:
-            return jax.make_array_from_callback(
-                (groups, *leaf.shape[1:]),
-                self._sharding,
-                lambda index: leaf[mine.index(index[0].start or 0)][None],  # type: ignore[index]
-            )
-
-        return jax.tree.map(place, tree)
-
-    def _of_first_process(self, leaf: Any) -> np.ndarray:
-        value = np.asarray(leaf)
-        if self._sharding.is_fully_addressable:
-            return value
-        with jax.set_mesh(None):
-            return multihost_utils.broadcast_one_to_all(value).astype(value.dtype)
-
-    def _from_processes(self, value: np.ndarray) -> jax.Array:
-        """For each worker, a row for each of its devices: the `value` of that device's process.
-
-        `shard_local` won't do for values that differ by process, since a worker may span several.
-        """
-        others = tuple(name for name in self.mesh.axis_names if name != self._mesh_axis)
-        shape = (self.size, self.mesh.size // self.mesh.shape[self._mesh_axis], *value.shape)
-        sharding = NamedSharding(self.mesh, P(self._mesh_axis, others or None))
-        rows = np.broadcast_to(value, shape)
-        return jax.make_array_from_callback(shape, sharding, rows.__getitem__)
-
-    def _model_spec(self, leaf: Any) -> tuple[Any, ...]:
-        """How `leaf` is split over the mesh axes other than the workers'."""
-        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        if not concrete or not isinstance(leaf.sharding, NamedSharding):
-            return ()
-        model_axes = set(self.mesh.axis_names) - {self._mesh_axis}
-        return tuple(
-            entry if set(jax.tree.leaves(entry)) <= model_axes else None
-            for entry in leaf.sharding.spec
-        )
-
     def _place(self, leaf: Any) -> jax.Array:
-        sharding = NamedSharding(self.mesh, P(self._mesh_axis, *self._model_spec(leaf)[1:]))
+        sharding = NamedSharding(
+            self.mesh, P(self._mesh_axis, *self.placement.model_spec(leaf)[1:])
+        )
         if isinstance(leaf, jax.core.Tracer) or (
             isinstance(leaf, jax.Array)
             and (sharding.is_fully_addressable or not leaf.is_fully_addressable)
@@ -319,14 +258,14 @@ class Workers:
         ranks = np.arange(self.size)
         return jax.make_array_from_callback(
             (self.size, *source.shape[1:]),
-            self._sharding,
+            self.placement.rows,
             lambda index: source[rows(ranks[index[0]])],  # type: ignore[index]
         )
 
     def _compute(self, fn: Callable[..., Any], spec: P, leaf: jax.Array, *static: Any) -> jax.Array:
-        if self._auto is not self:
-            leaf = jax.device_put(leaf, NamedSharding(self._auto.mesh, leaf.sharding.spec))  # type: ignore[attr-defined]
-            result = self._auto._compute(fn, spec, leaf, *static)
+        if (auto := with_auto_mesh(self)) is not self:
+            leaf = jax.device_put(leaf, NamedSharding(auto.mesh, leaf.sharding.spec))  # type: ignore[attr-defined]
+            result = auto._compute(fn, spec, leaf, *static)
             return jax.device_put(result, NamedSharding(self.mesh, spec))
         sharding = NamedSharding(self.mesh, spec)
         compiled = jax.jit(fn, static_argnums=range(1, 1 + len(static)), out_shardings=sharding)
@@ -334,25 +273,27 @@ class Workers:
             return compiled(leaf, *static).block_until_ready()
 
 
+def checked_workers(workers: Any) -> Workers:
+    if isinstance(workers, Workers):
+        return workers
+    return Workers(None if workers is None else integer("workers", workers))
+
+
+def keys_for(workers: Workers, seed: int, stream: int = 0) -> jax.Array:
+    """A key for each worker. Each `stream` of a seed has others."""
+    with jax.set_mesh(None):
+        return workers.split(jax.random.fold_in(jax.random.key(seed), stream))
+
+
+def with_auto_mesh(workers: Workers) -> Workers:
+    """The same workers on a mesh without Explicit axes."""
+    if not workers.mesh.explicit_axes:
+        return workers
+    auto = copy.copy(workers)
+    auto.mesh = workers.placement.auto_mesh
+    auto.placement = dataclasses.replace(workers.placement, mesh=auto.mesh)
+    return auto
+
+
 def _same(value: Any) -> Any:
     return value
-
-
-def repeat_rows(leaf: jax.Array, times: int) -> jax.Array:
-    return jnp.broadcast_to(leaf, (times, *leaf.shape))
-
-
-def average_rows(leaf: jax.Array) -> jax.Array:
-    return widen(leaf).mean(0).astype(leaf.dtype) if is_floating(leaf) else leaf[0]
-
-
-def each_array(fn: Callable[[Any], jax.Array], tree: PyTree) -> PyTree:
-    """Map `fn` over the leaves, showing it random keys as their key data."""
-
-    def apply(leaf: Any) -> jax.Array:
-        if not is_key(leaf):
-            return fn(leaf)
-        impl = jax.random.key_impl(leaf)
-        return jax.random.wrap_key_data(fn(jax.random.key_data(leaf)), impl=impl)
-
-    return jax.tree.map(apply, tree)

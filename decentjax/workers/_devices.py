@@ -1,6 +1,7 @@
 """Which devices the workers get, and in which order."""
 
 import collections
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ def choose_devices(n: int | None, devices: Sequence[Any] | None) -> list[Any]:
         return chosen
     slices = _grouped(chosen, lambda device: getattr(device, "slice_index", 0))
     return [device for one_slice in slices for device in _physical_ring(one_slice)]
+
+
+def memory_of(device: Any) -> int:
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def _grouped(devices: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:

@@ -54,7 +54,7 @@ def typed_specs(tree: PyTree) -> list[P]:
     return [jax.typeof(leaf).sharding.spec for leaf in jax.tree.leaves(tree)]
 
 
-def twins(results: PyTree, arguments: Iterable[PyTree]) -> list[int | None]:
+def mirrored_arguments(results: PyTree, arguments: Iterable[PyTree]) -> list[int | None]:
     """For each result, which leaf of the arguments it mirrors, as Adam's moments do a parameter.
 
     Its path ends as the argument's does, and so does its shape. All have a leading axis of workers.
@@ -74,11 +74,11 @@ def twins(results: PyTree, arguments: Iterable[PyTree]) -> list[int | None]:
     return [find(*pair) for pair in jax.tree.leaves_with_path(results)]
 
 
-def sharded_like(result: jax.Array, twin: jax.Array) -> jax.Array:
+def sharded_like(result: jax.Array, source: jax.Array) -> jax.Array:
     """Left alone, the compiler would give every device whole copies of, say, Adam's zeros."""
-    if is_key(result) or is_key(twin):
+    if is_key(result) or is_key(source):
         return result
-    twin = jnp.expand_dims(twin, range(1, 1 + result.ndim - twin.ndim))
-    twin = twin.real.astype(result.dtype)
+    source = jnp.expand_dims(source, range(1, 1 + result.ndim - source.ndim))
+    source = source.real.astype(result.dtype)
     # The compiler passes shardings through this before it simplifies it away.
-    return jnp.where(False, twin, result)
+    return jnp.where(False, source, result)

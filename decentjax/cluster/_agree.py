@@ -1,4 +1,4 @@
-"""Make all processes take the same turn after a step that may fail on only some."""
+"""Let all processes learn each other's results and errors, so that they act alike."""
 
 import json
 from collections.abc import Callable
@@ -8,14 +8,23 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from decentjax.checkpoint._manifest import CorruptError
+from decentjax._checks import CorruptError
 
-# A failure that stops everything comes before one that only falls back.
+#: Where processes fail differently, all raise the kind that comes first here. So an error that
+#: ends the job wins over one that only makes it fall back to an older checkpoint.
 _KINDS = (RuntimeError, OSError, TypeError, ValueError, CorruptError)
 _PAGE = 4096
 
+#: Takes an array of this process, and gives a row for each process.
+Gather = Callable[[np.ndarray], np.ndarray]
 
-def on_all(action: Callable[[], Any]) -> list[Any]:
+
+def _over_all_devices(row: np.ndarray) -> np.ndarray:
+    with jax.set_mesh(None):  # A mesh that the user has made current would clash.
+        return multihost_utils.process_allgather(row)
+
+
+def on_all(action: Callable[[], Any], gather: Gather = _over_all_devices) -> list[Any]:
     """Run `action` on every process, and return each one's JSON result. If any raises, all do."""
     if jax.process_count() == 1:
         return [action()]
@@ -26,7 +35,7 @@ def on_all(action: Callable[[], Any]) -> list[Any]:
         failure = error
         kind = max((i for i, k in enumerate(_KINDS) if isinstance(error, k)), default=0)
         report = {"kind": kind, "message": str(error)}
-    reports = _exchange(report)
+    reports = _exchange(report, gather)
     failed = [(r["kind"], process) for process, r in enumerate(reports) if "kind" in r]
     if not failed:
         return [r["result"] for r in reports]
@@ -41,13 +50,13 @@ def on_first(action: Callable[[], Any]) -> Any:
     return on_all(action if jax.process_index() == 0 else lambda: None)[0]
 
 
-def _exchange(report: Any) -> list[Any]:
+def _exchange(report: Any, gather: Gather) -> list[Any]:
     """Each report follows its length. If all fit in a page, as most do, one exchange is enough."""
     text, size = json.dumps(report).encode(), _PAGE
     message = len(text).to_bytes(8, "little") + text
     while True:
         sent = np.frombuffer(message.ljust(size)[:size], np.uint8)
-        rows = [row.tobytes() for row in multihost_utils.process_allgather(sent)]
+        rows = [row.tobytes() for row in gather(sent)]
         longest = 8 + max(int.from_bytes(row[:8], "little") for row in rows)
         if longest <= size:
             return [json.loads(row[8:]) for row in rows]

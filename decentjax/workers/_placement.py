@@ -1,4 +1,4 @@
-"""Where the workers are, and two ways to trace one worker's function for all of them.
+"""Where the workers are, and two ways to map one worker's function over all of them.
 
 Such a function is `fn(own, pooled, shared)`. Leaves of `own` have a leading axis of workers, those
 of `pooled` one of groups (a group is a device, or the devices of a sharded worker), and those of
@@ -8,16 +8,20 @@ of `pooled` one of groups (a group is a device, or the devices of a sharded work
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
-from jax.sharding import Mesh
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from decentjax._trees import PyTree
-from decentjax.cluster._axis_types import retyped, with_types
+from decentjax._trees import PyTree, is_traced
 from decentjax.collectives import SPLIT_WORKERS, default_axis
+from decentjax.workers._arrays import each_array
+from decentjax.workers._axis_types import retyped, with_types
 
 WorkerFn: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
 
@@ -56,7 +60,74 @@ class Placement:
     def auto_mesh(self) -> Mesh:
         return with_types(self.mesh, ())
 
-    def by_hand(self, fn: WorkerFn, in_place: bool = False) -> WorkerFn:
+    @functools.cached_property
+    def rows(self) -> NamedSharding:
+        """The sharding of an array with a row for each worker."""
+        return NamedSharding(self.mesh, P(self.mesh_axis))
+
+    @functools.cached_property
+    def spans_processes(self) -> bool:
+        """Whether the job has several processes, and all take part."""
+        processes = {device.process_index for device in self.mesh.devices.flat}
+        return len(processes) == jax.process_count() > 1
+
+    def model_spec(self, leaf: Any) -> tuple[Any, ...]:
+        """How `leaf` is split over the mesh axes other than the workers'."""
+        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if not concrete or not isinstance(leaf.sharding, NamedSharding):
+            return ()
+        model_axes = set(self.mesh.axis_names) - {self.mesh_axis}
+        return tuple(
+            entry if set(jax.tree.leaves(entry)) <= model_axes else None
+            for entry in leaf.sharding.spec
+        )
+
+    def of_first_process(self, leaf: Any) -> np.ndarray:
+        value = np.asarray(leaf)
+        if self.rows.is_fully_addressable:
+            return value
+        with jax.set_mesh(None):
+            return multihost_utils.broadcast_one_to_all(value).astype(value.dtype)
+
+    def share(self, tree: PyTree) -> PyTree:
+        """Process 0's `tree`, once on each group of devices: no axis of workers, and no copy."""
+
+        def share(leaf: Any) -> jax.Array:
+            spec = self.model_spec(leaf)
+            sharding = NamedSharding(self.mesh, P(*spec))
+            if any(spec) or sharding.is_fully_addressable:
+                return jax.device_put(leaf, sharding)
+            value = self.of_first_process(leaf)
+            return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+        return each_array(share, tree)
+
+    def unshare(self, tree: PyTree) -> PyTree:
+        """What `share` gave, in arrays that go with those of `Workers.average`."""
+
+        def unshare(leaf: jax.Array) -> jax.Array:
+            if any(spec := self.model_spec(leaf)):
+                return jax.device_put(leaf, NamedSharding(self.mesh, P(*spec)))
+            if is_traced(leaf) or (self.mesh.size == 1 and not self.mesh.explicit_axes):
+                return leaf
+            return jnp.asarray(np.asarray(leaf))
+
+        return each_array(unshare, tree)
+
+    def pool(self, tree: PyTree, local_ranks: Sequence[int]) -> PyTree:
+        """Place NumPy arrays that have a row for each of this process's groups."""
+        mine = [rank // self.per_group for rank in local_ranks[:: self.per_group]]
+
+        def place(leaf: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(
+                (self.groups, *leaf.shape[1:]),
+                self.rows,
+                lambda index: leaf[mine.index(index[0].start or 0)][None],  # type: ignore[index]
+            )
+
+        return jax.tree.map(place, tree)
+
+    def under_shard_map(self, fn: WorkerFn, in_place: bool = False) -> WorkerFn:
         """`fn` under `shard_map`, where a collective sends just what it says."""
 
         def apart(leaf: jax.Array) -> jax.Array:
@@ -68,7 +139,7 @@ class Placement:
             if self.per_group > 1 or self.groups == 1:
                 return self._in_group(fn)(own, pooled, shared)
             result = self._named(fn)(jax.tree.map(lambda x: apart(x[0]), own), pooled, shared)
-            return jax.tree.map(lambda x: apart(jax.numpy.asarray(x))[None], result)
+            return jax.tree.map(lambda x: apart(jnp.asarray(x))[None], result)
 
         if self.groups == 1:
             return on_group
@@ -82,10 +153,10 @@ class Placement:
             check_vma=False,
         )
 
-    def by_compiler(self, fn: WorkerFn, explicit_rows: bool = False) -> WorkerFn:
+    def under_vmap(self, fn: WorkerFn, explicit_rows: bool = False) -> WorkerFn:
         """`fn` under `vmap`, for the compiler to partition. It may gather what is exchanged.
 
-        This is for a sharded model, whose embedding can abort XLA inside `by_hand`. With
+        This is for a sharded model, whose embedding can abort XLA inside `under_shard_map`. With
         `explicit_rows`, `fn` may make the workers' own axis Explicit too.
         """
         auto, groups = self.auto_mesh, self.groups
@@ -122,6 +193,8 @@ class Placement:
 
     def agreed(self, rows: jax.Array) -> jax.Array:
         """The value that all workers hold. Each device reads its own, so nothing is sent."""
+        if self.groups == 1:
+            return rows[0]
         return jax.shard_map(
             lambda own: own[0],
             mesh=self.auto_mesh,

@@ -1,96 +1,47 @@
-"""Compile a function to run on all workers."""
+"""Trace one worker's function for all workers, on any kind of mesh."""
 
-import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import get_opaque_trace_state
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from decentjax._checks import warn
 from decentjax._trees import PyTree, is_floating
-from decentjax.cluster._axis_types import retyped, sharded_like, twins, typed_specs, with_types
-from decentjax.cluster._host import require_exact
-from decentjax.cluster._options import compiler_options
-from decentjax.cluster._placement import Placement, WorkerFn
 from decentjax.collectives import equations
+from decentjax.workers._arrays import require_leading_axis
+from decentjax.workers._axis_types import (
+    mirrored_arguments,
+    retyped,
+    sharded_like,
+    typed_specs,
+    with_types,
+)
+from decentjax.workers._placement import Placement, WorkerFn
 
 
-def require_leading_axis(tree: PyTree, size: int, caller: str, row: str = "worker") -> None:
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if np.shape(leaf)[:1] != (size,):
-            raise ValueError(
-                f"{caller} needs a leading axis of {size}, a row for each {row}, but leaf "
-                f"{jax.tree_util.keystr(path) or '(root)'} has shape {np.shape(leaf)}. "
-                "Workers.replicate gives every worker the same value."
-            )
+def first_that_traces(
+    trace: Callable[[tuple[str, ...]], Any],
+    choices: Sequence[tuple[str, ...]],
+    users: tuple[str, ...],
+) -> Any:
+    """`trace(explicit)` for the first choice of Explicit axes with which the user's code traces.
 
-
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def on_mesh(mesh: Mesh, arguments: PyTree) -> contextlib.AbstractContextManager[Any]:
-    """Set aside a mesh that the user has made current, which would clash with ours."""
-    if jax.sharding.get_abstract_mesh().empty or is_traced(arguments):
-        return contextlib.nullcontext()
-    return jax.set_mesh(mesh)
-
-
-class Mapped:
-    """What `Workers.map` returns: a jitted function whose results have a row for each worker."""
-
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        placement: Placement,
-        donate_argnums: int | Sequence[int] = (),
-        keep_unused: bool = False,
-    ) -> None:
-        # Results come back laid out as `replicate` and `shard` lay them, so a loop compiles once.
-        mesh = placement.mesh
-        layout: dict[str, Any] = {"out_shardings": NamedSharding(mesh, P(placement.mesh_axis))}
-        jit = functools.partial(
-            jax.jit,
-            donate_argnums=donate_argnums,
-            keep_unused=keep_unused or placement.is_sharded,  # They tell it of the devices.
-            **({} if placement.is_sharded else layout),
-        )
-        self._nested = self._outermost = jit(fn)
-        if options := compiler_options(placement, donate_argnums != ()):
-            self._outermost = jit(fn, compiler_options=options)
-        with jax.ensure_compile_time_eval():
-            self._untraced = get_opaque_trace_state()
-        self._mesh = mesh
-        # Several CPU devices share one thread pool, and deadlock if many collectives queue up.
-        local = mesh.local_devices
-        self._must_wait = len(local) > 1 and local[0].platform == "cpu"
-        functools.update_wrapper(self, fn, ("__name__", "__doc__"), ())
-
-    @property
-    def _jitted(self) -> Any:
-        # Only the outermost jit may have compiler options.
-        return self._outermost if get_opaque_trace_state() == self._untraced else self._nested
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        require_exact((*args, kwargs), "the argument")
-        result = self._dispatch(*args, **kwargs)
-        if self._must_wait and not is_traced(result):
-            jax.block_until_ready(result)
-        return result
-
-    def _dispatch(self, *args: Any, **kwargs: Any) -> Any:
-        """A call that the caller has to wait for."""
-        with on_mesh(self._mesh, (args, kwargs)):
-            return self._jitted(*args, **kwargs)
-
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        with on_mesh(self._mesh, (args, kwargs)):
-            return self._jitted.lower(*args, **kwargs)
+    Code that doesn't say how its results are sharded traces only with Auto axes. If all choices
+    fail, this raises the error of the `users` own.
+    """
+    errors = {}
+    for explicit in dict.fromkeys(choices):
+        try:
+            return trace(explicit)
+        except Exception as error:
+            errors[explicit] = error
+    failure = errors.get(users, errors[()])
+    if failure is not errors[()]:
+        failure.add_note(f"With Auto axes in place of the Explicit ones: {errors[()]}")
+    raise failure
 
 
 def with_auto_axes(
@@ -113,7 +64,7 @@ def with_auto_axes(
             rows, rest = retyped((rows, rest), auto)
         results = fn(rows, rest)
         (leaves, structure), sources = jax.tree.flatten(results), jax.tree.leaves(rows)
-        found = twins(results, rows)
+        found = mirrored_arguments(results, rows)
         if mesh.auto_axes:
             # This also tells `jit` of the devices, if no argument is on them yet.
             by_rows = (P(placement.mesh_axis, *[P.UNCONSTRAINED] * (x.ndim - 1)) for x in leaves)
@@ -140,7 +91,7 @@ def over_workers(
     is_users: bool = True,
 ) -> Callable[..., Any]:
     """`fn` for all workers, to be traced. A user's may hold a model, and gets the axes' types."""
-    explicit = set(placement.mesh.explicit_axes) - {placement.mesh_axis}
+    explicit = tuple(name for name in placement.mesh.explicit_axes if name != placement.mesh_axis)
 
     def all_workers(*args: Any, **kwargs: Any) -> PyTree:
         if beyond := [i for i in shared_argnums if i >= len(args)]:
@@ -163,16 +114,12 @@ def over_workers(
             return retyped(result, outside)
 
         def run(own: PyTree, shared: PyTree) -> PyTree:
-            if explicit and is_users:
-                try:
-                    return without_abort(typed, placement, in_place, True)(own, None, shared)
-                except Exception as error:
-                    # Code that doesn't say how its results are sharded leaves it to the compiler.
-                    result_specs.clear()
-                    with contextlib.suppress(Exception):
-                        return without_abort(untyped, placement, in_place, True)(own, None, shared)
-                    raise error
-            return without_abort(untyped, placement, in_place, is_users)(own, None, shared)
+            def attempt(axes: tuple[str, ...]) -> PyTree:
+                result_specs.clear()
+                mapped = without_abort(typed if axes else untyped, placement, in_place, is_users)
+                return mapped(own, None, shared)
+
+            return first_that_traces(attempt, [explicit if is_users else (), ()], explicit)
 
         return with_auto_axes(placement, run, own, shared, lambda: result_specs)
 
@@ -184,10 +131,10 @@ def over_workers(
 def without_abort(
     fn: WorkerFn, placement: Placement, in_place: bool, may_hold_model: bool = False
 ) -> WorkerFn:
-    """`placement.by_hand(fn)`, unless that might make XLA's partitioner abort the process."""
-    by_hand = placement.by_hand(fn, in_place)
+    """`placement.under_shard_map(fn)`, unless XLA's partitioner might abort the process there."""
+    mapped = placement.under_shard_map(fn, in_place)
     if not placement.is_sharded:
-        return by_hand
+        return mapped
     model_axes = [
         size for name, size in placement.mesh.shape.items() if name != placement.mesh_axis
     ]
@@ -202,7 +149,7 @@ def without_abort(
 
     def run(*arguments: PyTree) -> PyTree:
         # A trace of its own leaves nothing behind if it fails or isn't used.
-        traced = jax.jit(by_hand)
+        traced = jax.jit(mapped)
         found = equations(traced.trace(*arguments).jaxpr.jaxpr)
         culprit = next(filter(aborts, found), None) if placement.groups > 1 else None
         if culprit is None:
@@ -212,11 +159,10 @@ def without_abort(
             if culprit.primitive.name == "top_k"
             else ("dj.Trainer and Workers.lift have no such cost.")
         )
-        warnings.warn(
+        warn(
             f"XLA can't partition a {culprit.primitive.name} inside a sharded worker, so the "
-            f"compiler arranges the workers' exchanges too, and may gather all they send. {cure}",
-            stacklevel=1,
+            f"compiler arranges the workers' exchanges too, and may gather all they send. {cure}"
         )
-        return jax.jit(placement.by_compiler(fn))(*arguments)
+        return jax.jit(placement.under_vmap(fn))(*arguments)
 
     return run

@@ -1,4 +1,4 @@
-"""A progress bar for `fit`."""
+"""A progress bar for `fit` and `sweep`."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,7 +1,6 @@
-"""Let `Trainer` and `fit` take a Flax NNX model in place of parameters."""
+"""A Flax NNX model as parameters, state and a loss, for training and for the estimators."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,6 @@ import jax
 import numpy as np
 
 from decentjax._trees import PyTree, is_key
-
-
-def is_nnx_model(value: Any) -> bool:
-    # Nobody holds such a model without having imported Flax, which is slow to import.
-    return "flax.nnx" in sys.modules and isinstance(value, sys.modules["flax.nnx"].Module)
 
 
 class NnxModel:
