@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-lowest notebooks lint docs plan bench bench-islands soak
+.PHONY: demo test test-all test-accelerator test-lowest notebooks lint docs plan bench bench-islands soak
 
 demo: $(VENV)/.installed
 	$(BIN)/decentjax demo
@@ -12,6 +12,11 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+	TEST_OPTIMIZED=1 $(BIN)/pytest -q -n 2 --dist worksteal -m optimized
+
+# For one GPU or TPU. It installs nothing: name the Python whose JAX sees the device, as PYTHON.
+test-accelerator:
+	$(PYTHON) -m tests.accelerator
 
 # A smoke test of the lowest versions that pyproject.toml allows. pip can't pick those.
 test-lowest:

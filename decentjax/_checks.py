@@ -1,5 +1,6 @@
 """Argument checks, warnings and errors that every package shares."""
 
+import contextlib
 import inspect
 import math
 import numbers
@@ -12,7 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+#: A warning points past these files. Our context managers are called from the second.
+_NOT_THE_USERS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 
 
 class CorruptError(ValueError):
@@ -22,7 +24,7 @@ class CorruptError(ValueError):
 def warn(message: str) -> None:
     """Warn at the first line outside decentjax that led here."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

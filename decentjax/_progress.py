@@ -10,7 +10,7 @@ import jax
 def progress_bar(
     show: bool | None, unit: str, length: int
 ) -> Iterator[Callable[[float, str], None]]:
-    """Yield a function of the units done and a note. By default it shows on a terminal."""
+    """Yield a function of the units done so far and a note. By default it shows on a terminal."""
     if show is False or jax.process_index() != 0:
         yield lambda done, note: None
         return

@@ -9,7 +9,11 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 #: The pages outside docs/, and their names in the site.
-OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+OUTSIDE = {
+    "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
+    "CHANGELOG.md": "changelog.md",
+}
 LINK = r"\[([^][]*)\]\((?!\w+:|#)([^)#\s]+)(#[^)\s]*)?\)"
 
 

@@ -18,7 +18,7 @@ import pytest
 import decentjax as dj
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [*sorted(ROOT.glob("examples/*.py")), *sorted(ROOT.glob("examples/papers/*.py"))]
 EXAMPLES = [path for path in EXAMPLES if "def main(" in path.read_text()]
 # These have slow tests of their own, in tests/language.

@@ -16,6 +16,7 @@ import numpy as np
 
 from decentjax._checks import CorruptError
 from decentjax.checkpoint._checksum import Piece
+from decentjax.checkpoint._format_1 import orbax_database
 from decentjax.checkpoint._manifest import Manifest, stored_shape
 from decentjax.checkpoint._store import Store, summary
 
@@ -131,13 +132,8 @@ def open_saved(folder: Store, saved: Manifest, indices: list[int]) -> list[Any]:
     """The TensorStores of these leaves."""
     import tensorstore as ts
 
-    base = folder / "arrays"
-    if saved["format"] == 1 and base.read("manifest.ocdbt") is None:
-        base /= "ocdbt.process_0"  # Under a path with brackets, Orbax never joined the parts.
     with _reading(folder):
-        objects = base.kvstore()
-        if saved["format"] == 1:  # Orbax packed the same arrays into one database.
-            objects = ts.KvStore.open({"driver": "ocdbt", "base": objects.spec()}).result()
+        objects = orbax_database(folder) if saved["format"] == 1 else (folder / "arrays").kvstore()
         found = _results([ts.open(_ZARR, kvstore=objects / f"{i}/", read=True) for i in indices])
     for index, array in zip(indices, found, strict=True):
         wanted = stored_shape(saved, index), jnp.dtype(saved["leaves"][index]["dtype"])

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from decentjax._checks import CorruptError
+from decentjax.checkpoint._format_1 import LEFT_OVER
 from decentjax.checkpoint._store import Store
 
 UNFINISHED, CORRUPT = ".unfinished", ".corrupt"
-#: Format 1 renamed its folders to these.
-_LEFT_OVER = (".partial", ".removed")
 _OURS = re.compile(r"decentjax-([0-9]{8,})(?:-([1-9][0-9]*))?(\.[a-z]+)?")
 # Claims, and what file systems and everyday tools leave in any folder.
 _HARMLESS = re.compile(
@@ -45,7 +44,7 @@ def scan(directory: Store, *, strict: bool = True) -> list[Entry]:
     for name, is_file in sorted(directory.names().items()):
         match = _OURS.fullmatch(name)
         entry = match and Entry(int(match[1]), int(match[2] or 0), match[3] or "")
-        suffixes = (UNFINISHED, CORRUPT) if is_file else ("", CORRUPT, *_LEFT_OVER)
+        suffixes = (UNFINISHED, CORRUPT) if is_file else ("", CORRUPT, *LEFT_OVER)
         if entry and entry.name == name and entry.suffix in suffixes:
             entries.append(entry)
         elif not _HARMLESS.fullmatch(name):
@@ -92,7 +91,7 @@ def sweep(directory: Store) -> None:
         with contextlib.suppress(OSError):
             if entry.suffix == UNFINISHED:
                 directory.delete(entry._replace(suffix="").name)
-            if entry.suffix in (UNFINISHED, *_LEFT_OVER):
+            if entry.suffix in (UNFINISHED, *LEFT_OVER):
                 directory.delete(entry.name)
 
 

@@ -17,8 +17,11 @@ from decentjax.checkpoint._manifest import (
     by_path,
     walk,
 )
+from decentjax.checkpoint._store import Store
 from decentjax.workers import local_row
 
+#: The endings of the folders that a save of format 1 was writing or removing.
+LEFT_OVER = (".partial", ".removed")
 #: The states that have changed: their fields then, and the fields that stand in their place now.
 _GOSSIP = "count optimizer mixer"
 _CHANGED = {
@@ -56,6 +59,23 @@ OLD_STATES: dict[str, Any] = {
     name: collections.namedtuple(name, fields, module=__name__)
     for name, (fields, _) in _CHANGED.items()
 }
+
+
+def orbax_database(folder: Store) -> Any:
+    """The arrays, which are today's, but which Orbax packed into one database."""
+    import tensorstore as ts
+
+    base = folder / "arrays"
+    if base.read("manifest.ocdbt") is None:
+        base /= "ocdbt.process_0"  # Under a path with brackets, Orbax never joined the parts.
+    return ts.KvStore.open({"driver": "ocdbt", "base": base.kvstore().spec()}).result()
+
+
+def comparable_fingerprints(saved: list[Any], ours: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Format 1 kept only the first number of each worker's fingerprint."""
+    if all(isinstance(mark, list) for mark in saved):
+        return saved, ours
+    return [[mark] for mark in saved], [mark[:1] for mark in ours]
 
 
 class Source(NamedTuple):

@@ -15,12 +15,12 @@ from jax.sharding import Sharding
 
 from decentjax._trees import PyTree, is_key
 from decentjax.checkpoint._checkpoints import Checkpoints, Restored
-from decentjax.checkpoint._format_1 import described_as_then, upgrade_fit
+from decentjax.checkpoint._format_1 import comparable_fingerprints, described_as_then, upgrade_fit
 from decentjax.checkpoint._manifest import Manifest, describe, is_of_fit
 from decentjax.checkpoint._read import matching_sources, read_into
 from decentjax.checkpoint._settings import warn_of_saved_settings
 from decentjax.checkpoint._store import Store
-from decentjax.cluster import on_all
+from decentjax.cluster import from_processes_of
 from decentjax.data import merge_fingerprints, same_data
 from decentjax.workers import Workers, local_row
 
@@ -29,12 +29,11 @@ def identify(
     feed: Any, batch_size: Any, sorter: Any, seed: int, workers: Workers
 ) -> dict[str, Any]:
     """What tells a run from another. Refuses processes that disagree on a worker's data."""
-    own = feed.fingerprints()
     cure = (
         "Give all the same data and shards, or, if each loads only its own workers' part, pass "
         "local_data=True."
     )
-    processes = on_all(lambda: own) if workers.placement.spans_processes else [own]
+    processes = from_processes_of(workers, feed.fingerprints())
     return {
         "damper": None if isinstance(batch_size, int) else type(batch_size).__name__,
         "order": sorter and type(sorter).__name__,
@@ -83,7 +82,8 @@ class FitCheckpoints(Checkpoints):
             return difference
         if theirs["seed"] != ours["seed"]:
             return f"is of a run with seed={theirs['seed']}, and here it is {ours['seed']}"
-        if theirs["sizes"] != ours["sizes"] or not same_data(theirs["data"], ours["data"]):
+        fingerprints = comparable_fingerprints(theirs["data"], ours["data"])
+        if theirs["sizes"] != ours["sizes"] or not same_data(*fingerprints):
             return "is of a run whose workers had other data or shards"
         if theirs["stream_batch_size"] != ours["stream_batch_size"]:
             return f"is of a run that drew batches of {theirs['stream_batch_size']}"

@@ -103,8 +103,8 @@ def read_into(
             leaves[i] = place(np.zeros(leaf.shape, leaf.dtype), shared, workers)
         else:
             raise ValueError(
-                f"Leaf {show(path)} doesn't carry over, so it comes from like. Give "
-                "its value there, and not a ShapeDtypeStruct."
+                f"Leaf {show(path)} doesn't carry over from the checkpoint, so it comes from like. "
+                "Give its value there, and not a ShapeDtypeStruct."
             )
 
     def make(wanted: dict[int, _Wanted], parts: dict[int, list[jax.Array]]) -> dict[int, jax.Array]:

@@ -1,7 +1,7 @@
 """Processes: joining a job, agreeing, holding leases, and averaging in the background."""
 
 from decentjax.cluster._address import LOOPBACK, Address
-from decentjax.cluster._agree import on_all, on_first
+from decentjax.cluster._agree import from_processes_of, on_all, on_first
 from decentjax.cluster._background import BackgroundAverage
 from decentjax.cluster._child import JOINING, SCRIPT
 from decentjax.cluster._environment import HEARTBEAT_TIMEOUT, JOIN_TIMEOUT, for_process, seconds

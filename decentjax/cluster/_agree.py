@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from decentjax._checks import CorruptError
+from decentjax.workers import Workers
 
 #: Where processes fail differently, all raise the kind that comes first here. So an error that
 #: ends the job wins over one that only makes it fall back to an older checkpoint.
@@ -48,6 +49,11 @@ def on_all(action: Callable[[], Any], gather: Gather = _over_all_devices) -> lis
 def on_first(action: Callable[[], Any]) -> Any:
     """Like `on_all`, but only process 0 acts."""
     return on_all(action if jax.process_index() == 0 else lambda: None)[0]
+
+
+def from_processes_of(workers: Workers, value: Any) -> list[Any]:
+    """The JSON `value` of each process that holds some of these workers."""
+    return on_all(lambda: value) if workers.placement.spans_processes else [value]
 
 
 def _exchange(report: Any, gather: Gather) -> list[Any]:

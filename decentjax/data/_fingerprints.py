@@ -8,8 +8,7 @@ import numpy as np
 
 from decentjax._trees import PyTree
 
-#: Format 1 of checkpoints kept only the first number.
-Fingerprint: TypeAlias = list[float] | float
+Fingerprint: TypeAlias = list[float]
 
 
 def fingerprint(data: PyTree, shard: np.ndarray) -> list[float]:
@@ -45,8 +44,6 @@ def same_data(a: Sequence[Fingerprint], b: Sequence[Fingerprint]) -> bool:
 
 
 def _same(a: Fingerprint, b: Fingerprint) -> bool:
-    if not (isinstance(a, list) and isinstance(b, list)):
-        a, b = [np.ravel(a)[0]], [np.ravel(b)[0]]
     return len(a) == len(b) and bool(np.allclose(a, b, rtol=0, atol=1e-4))
 
 

@@ -1,17 +1,16 @@
 """`fit`: a whole training run in one call."""
 
-import contextlib
 import dataclasses
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from decentjax._checks import integer, warn
+from decentjax._checks import integer
 from decentjax._trees import PyTree
 from decentjax.checkpoint import FitCheckpoints, Snapshot, identify
 from decentjax.cluster import require_same_run
@@ -50,6 +49,7 @@ class FitResult:
         metrics and `tokens`, the sum of its weights so far. `steps=` adds `examples_per_second`,
         and for a `Loss`, `tokens_per_second`.
       model: if an NNX or Equinox model was given, a trained copy of it.
+      snapshot: what `resume_from` goes on from. Its contents are not public.
     """
 
     params: PyTree = dataclasses.field(repr=False)
@@ -57,7 +57,6 @@ class FitResult:
     model_state: PyTree = dataclasses.field(repr=False)
     history: dict[str, np.ndarray]
     model: Any = dataclasses.field(repr=False)
-    # What `resume_from` goes on from. It is not public.
     snapshot: Snapshot = dataclasses.field(repr=False)
 
 
@@ -151,26 +150,13 @@ def fit(
     3.0
     """
     given = _checked(types.SimpleNamespace(**locals()))  # The arguments, for the helpers below.
-    loop, source = _start(given), None
+    loop = _start(given)
     checkpoints = _checkpoints(given, loop)
     if resume_from is not None:
         resume.from_snapshot(loop, resume_from.snapshot)
-        source = "resume_from"
-    if checkpoints is not None and resume.from_folder(loop, checkpoints, resize):
-        source = f"The run in {checkpoints.directory}"
-
-    with contextlib.ExitStack() as stack:
-        joining: list[Hook] = []
-        if island is not None:
-            joining.append(hook := hooks.Joining(island))
-            stack.enter_context(hook.active(loop))
-            if source in (None, "resume_from"):  # A checkpoint has this island's order already.
-                loop.new_order(keys_for(loop.workers, given.seed, island.seed))
-            source = f"The run in {island.store}" if hook.has_leapt else source
-        if _has_steps_left(loop, source):
-            loop.train(joining, _hooks(given, checkpoints, loop.step))
-            hooks.warn_of_ending(loop)
-
+    if checkpoints is not None:
+        resume.from_folder(loop, checkpoints, resize)
+    loop.train(list(_hooks(given, checkpoints)))
     state, (whole, model_state) = loop.run.state, loop.average()
     model, history = state["structure"].model(whole, model_state), loop.history.arrays()
     return FitResult(whole, state["params"], model_state, history, model, resume.snapshot(loop))
@@ -225,9 +211,8 @@ def _start(given: Any) -> Loop:
     if fixed is None:
         require_damper_scaling(given.tx, state["params"])
     state, explicit = placed(state, workers), tuple(given.workers.mesh.explicit_axes)
-    step = Step(
-        given.loss_fn, given.tx, state["structure"], workers.placement, explicit, given.overlap
-    )
+    where = workers.placement, explicit, given.overlap
+    step = Step(given.loss_fn, given.tx, state["structure"], *where)
     entries = 0 if given.resume_from is None else len(given.resume_from.history["loss"])
     keys = keys_for(workers, given.seed, entries)
     return Loop(Stretch(step, batches), given.workers, feed, given.length, state, keys)
@@ -243,26 +228,13 @@ def _checkpoints(given: Any, loop: Loop) -> FitCheckpoints | None:
     return FitCheckpoints(given.checkpoint_dir, loop.workers, run, given.keep)
 
 
-def _has_steps_left(loop: Loop, source: str | None) -> bool:
-    """`source` says where a resumed run has come from."""
-    unit, total = loop.length
-    note = f"{unit} counts from the start of the whole run."
-    if loop.done > total:
-        raise ValueError(
-            f"The run to resume has done {loop.done} {unit}, more than {unit}={total}. {note}"
-        )
-    if loop.done == total:
-        cure = note if source == "resume_from" else "To train afresh, use another folder."
-        warn(f"{source} has done all {total} {unit}, so fit returns it without training. {cure}")
-    return loop.done < total
-
-
-def _hooks(given: Any, checkpoints: FitCheckpoints | None, step: int) -> list[Hook]:
-    usual = [
-        hooks.Logging(given.log_every, step),
-        hooks.Callbacks(given.evaluate, given.callback),
-        hooks.Progress(given.progress),
-    ]
-    if checkpoints is None:
-        return usual
-    return [*usual, hooks.Sigterm(), hooks.Saving(checkpoints, given.checkpoint_every, step)]
+def _hooks(given: Any, checkpoints: FitCheckpoints | None) -> Iterator[Hook]:
+    if given.island is not None:
+        yield hooks.Joining(given.island, given.seed)
+    yield hooks.Advice()
+    yield hooks.Logging(given.log_every)
+    yield hooks.Callbacks(given.evaluate, given.callback)
+    yield hooks.Progress(given.progress)
+    if checkpoints is not None:
+        yield hooks.Sigterm()
+        yield hooks.Saving(given.checkpoint_every, checkpoints)

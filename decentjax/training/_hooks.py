@@ -12,9 +12,9 @@ import numpy as np
 
 from decentjax._checks import warn
 from decentjax._progress import progress_bar
-from decentjax._trees import PyTree, declared, widen
+from decentjax._trees import declared, widen
 from decentjax.checkpoint import FitCheckpoints
-from decentjax.cluster import SigtermNotice
+from decentjax.cluster import SigtermNotice, from_processes_of
 from decentjax.collectives import mean
 from decentjax.islands import Island
 from decentjax.training._history import Record
@@ -22,7 +22,7 @@ from decentjax.training._loop import Hook, Loop
 from decentjax.training._resume import stored
 from decentjax.training._stretch import NEVER
 from decentjax.transforms import second_moments, with_schedules_advanced
-from decentjax.workers import local_row
+from decentjax.workers import keys_for, local_row
 
 #: The workers are far apart past this share of the parameters' norm.
 _FAR_APART = 0.1
@@ -50,37 +50,39 @@ class StopTraining(Exception):
     """
 
 
+@dataclasses.dataclass
 class Joining(Hook):
     """Joins an island's run, keeps up with it, and finishes unless there was an error."""
 
-    def __init__(self, island: Island) -> None:
-        self._island = island
-        #: Whether the run was ahead when this island joined, and set its step.
-        self.has_leapt = False
+    island: Island
+    seed: int
 
     @contextlib.contextmanager
     def active(self, loop: Loop) -> Iterator[None]:
-        island = self._island
+        island = self.island
         loop.run = loop.run._replace(state=island.join(loop.run.state))
         with island:
             if loop.length.unit == "steps":  # A run of epochs keeps its own count of steps.
                 island.steps = max(island.steps, loop.step)
-            self.has_leapt = self._catch_up(loop, spare=0)
+            if loop.source in ("", "resume_from"):  # A checkpoint has this island's own order.
+                loop.new_order(keys_for(loop.workers, self.seed, island.seed))
+            if self._catch_up(loop, spare=0):
+                loop.source = f"The run in {island.store}"
             yield
             loop.run = loop.run._replace(state=island.finish(loop.run.state))
 
     def steps_until_due(self, loop: Loop) -> int:
         self._catch_up(loop, spare=1)
         self._before = self._steps_and_weight(loop)
-        return self._island.steps_until_due
+        return self.island.steps_until_due
 
     def after(self, loop: Loop) -> None:
         steps, weight = self._steps_and_weight(loop) - self._before
-        loop.run = loop.run._replace(state=self._island.advance(loop.run.state, int(steps), weight))
+        loop.run = loop.run._replace(state=self.island.advance(loop.run.state, int(steps), weight))
 
     def _catch_up(self, loop: Loop, spare: int) -> bool:
         """Take the step and the schedules to the run's step, or to `spare` before the last."""
-        steps = min(self._island.steps, loop.length.total - spare) - loop.step
+        steps = min(self.island.steps, loop.length.total - spare) - loop.step
         if loop.length.unit != "steps" or steps <= 0:
             return False
         state = loop.run.state
@@ -97,18 +99,18 @@ class Joining(Hook):
         return np.array([loop.step, weight], float)
 
 
+@dataclasses.dataclass
 class Periodic(Hook):
     """Is due when the step has passed a multiple of `every`, which an island's may leap over."""
 
-    def __init__(self, every: int | None, step: int) -> None:
-        self._every, self._last_step = every, step
+    every: int | None
 
     def steps_until_due(self, loop: Loop) -> int:
-        return self._every - loop.step % self._every if self._every else NEVER
+        return self.every - loop.step % self.every if self.every else NEVER
 
     def _is_due(self, loop: Loop, otherwise: bool) -> bool:
-        before, self._last_step = self._last_step, loop.step
-        return loop.step // self._every > before // self._every if self._every else otherwise
+        every = self.every
+        return loop.step // every > loop.previous_step // every if every else otherwise
 
 
 class Logging(Periodic):
@@ -144,7 +146,7 @@ class Callbacks(Hook):
         if self.callback is not None:
             with self._noting_ends(loop):
                 self.callback(loop.done, dict(record))
-        ends = loop.of_all_processes([loop.is_stopped, self._exits])
+        ends = from_processes_of(loop.workers, [loop.is_stopped, self._exits])
         loop.is_stopped, self._exits = np.any(ends, axis=0).tolist()
 
     @contextlib.contextmanager
@@ -205,16 +207,16 @@ class Sigterm(Hook):
         return 0 if loop.is_interrupted() else NEVER
 
 
+@dataclasses.dataclass
 class Saving(Periodic):
     """Saves every so many steps, or else at each entry of the history, and at the end."""
 
-    def __init__(self, checkpoints: FitCheckpoints, every: int | None, step: int) -> None:
-        super().__init__(every, step)
-        self._checkpoints, self._is_saved = checkpoints, False
+    checkpoints: FitCheckpoints
+    _is_saved: bool = False
 
     @contextlib.contextmanager
     def active(self, loop: Loop) -> Iterator[None]:
-        with self._checkpoints:
+        with self.checkpoints:
             yield
             if not self._is_saved:
                 self._save(loop)
@@ -225,16 +227,37 @@ class Saving(Periodic):
             self._save(loop)
 
     def _save(self, loop: Loop) -> None:
-        state, metadata, position = stored(loop, self._checkpoints.run)
-        self._checkpoints.save(
+        state, metadata, position = stored(loop, self.checkpoints.run)
+        self.checkpoints.save(
             loop.step, state, metadata, process_metadata=position, background=True
         )
 
 
-def warn_of_ending(loop: Loop) -> None:
-    """If the run has probably given a poor model."""
-    optimizer = loop.run.state["optimizer"]
-    if held := max(local_row(declared(optimizer, "unfinished_steps")), default=0):
+class Advice(Hook):
+    """Warns of a run that has nothing left to train, or that has probably given a poor model."""
+
+    @contextlib.contextmanager
+    def active(self, loop: Loop) -> Iterator[None]:
+        (unit, total), done = loop.length, loop.done
+        note = f"{unit} counts from the start of the whole run."
+        if done > total:
+            raise ValueError(
+                f"The run to resume has done {done} {unit}, more than {unit}={total}. {note}"
+            )
+        if done == total:
+            cure = note if loop.source == "resume_from" else "To train afresh, use another folder."
+            warn(f"{loop.source} has done all {total} {unit}, so fit returns it. {cure}")
+            loop.is_stopped = True
+        yield
+        if done < total:
+            _warn_of_ending(loop)
+
+
+def _warn_of_ending(loop: Loop) -> None:
+    state = loop.run.state["optimizer"]
+    # An optimizer behind a tracker or a penalty sees more than its own gradient, and has no bias.
+    is_local = declared(state, "mixes_parameters") and not declared(state, "corrects_gradients")
+    if held := max(local_row(declared(state, "unfinished_steps")), default=0):
         warn(
             f"The run ended inside a window of dj.accumulate, so the last {held} of its "
             f"{loop.step} steps have not been applied. Make the steps a multiple of the window, "
@@ -248,7 +271,7 @@ def warn_of_ending(loop: Loop) -> None:
             "If it does, mix more often or lower the learning rate. With Adam on data that "
             f"differ, also {_FOR_ADAM}."
         )
-    elif loop.step >= _ENOUGH_STEPS and (moments := _unshared_second_moments(optimizer)):
+    elif is_local and loop.step >= _ENOUGH_STEPS and (moments := second_moments(state)):
         deviation = local_row(loop.workers.map(_deviation)(moments))
         if deviation > _UNEQUAL:
             warn(
@@ -256,12 +279,6 @@ def warn_of_ending(loop: Loop) -> None:
                 "scales its gradient otherwise, and they agree on a biased model. Their data "
                 f"probably differ. With Adam, {_FOR_ADAM}."
             )
-
-
-def _unshared_second_moments(state: PyTree) -> list[jax.Array]:
-    """An optimizer behind a tracker or a penalty sees more than its own gradient: no bias."""
-    is_local = declared(state, "mixes_parameters") and not declared(state, "corrects_gradients")
-    return second_moments(state) if is_local else []
 
 
 def _deviation(moments: list[jax.Array]) -> jax.Array:

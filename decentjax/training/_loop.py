@@ -11,7 +11,7 @@ import numpy as np
 
 from decentjax._checks import warn
 from decentjax._trees import PyTree, nbytes
-from decentjax.cluster import on_all
+from decentjax.cluster import from_processes_of
 from decentjax.data import Shard
 from decentjax.training._history import History
 from decentjax.training._model import State
@@ -62,13 +62,12 @@ class _Programs:
     def __init__(self, stretch: Stretch) -> None:
         placement = stretch.step.placement
         self.outlined = Compiled(stretch.outlined, placement)
-        self.stretch, self.one_step = (
-            Compiled(f, placement, [0]) for f in (stretch, stretch.one_step)
-        )
-        self.start, self.next_epoch, self.take_counts, self.take_sums = (
-            compiled_for_each(f, placement)
-            for f in (stretch.start, stretch.next_epoch, stretch.take_counts, stretch.take_sums)
-        )
+        self.stretch = Compiled(stretch, placement, donate_argnums=[0])
+        self.one_step = Compiled(stretch.one_step, placement, donate_argnums=[0])
+        self.start = compiled_for_each(stretch.start, placement)
+        self.next_epoch = compiled_for_each(stretch.next_epoch, placement)
+        self.take_counts = compiled_for_each(stretch.take_counts, placement)
+        self.take_sums = compiled_for_each(stretch.take_sums, placement)
 
 
 _reused_programs = functools.lru_cache(maxsize=8)(_Programs)
@@ -92,6 +91,8 @@ class Loop:
         run = jax.block_until_ready(self._programs.start(model["params"], keys, self._share))
         self.run, self.history = run._replace(state=model | run.state), History()
         self.step = self.epoch_steps = self.position = 0
+        #: The step at which the hooks last ran, and for messages, what the run was resumed from.
+        self.previous_step, self.source = 0, ""
         #: The examples and seconds of this process's training since the last entry.
         self._timed = np.zeros(2)
         #: Whether the last stretch ended its epoch, and whether the history has just got an entry.
@@ -109,25 +110,23 @@ class Loop:
     def is_over(self) -> bool:
         return self.is_stopped or self.done >= self.length.total
 
-    def train(self, active: Sequence[Hook], others: Sequence[Hook]) -> None:
-        """Run to the end, with hooks that are active already, and others that this activates."""
-        hooks = [*active, *others]
+    def train(self, hooks: Sequence[Hook]) -> None:
         with contextlib.ExitStack() as stack:
-            for hook in others:
-                stack.enter_context(hook.active(self))
+            for hook in hooks:
+                if not self.is_stopped:
+                    stack.enter_context(hook.active(self))
+            self.previous_step = self.step
             while not self.is_over and (limit := self._steps_until_due(hooks)):
                 self._advance(limit)
                 for hook in hooks:
                     hook.after(self)
+                self.previous_step = self.step
 
     def _steps_until_due(self, hooks: Sequence[Hook]) -> int:
         limits = [self._steps_a_stretch, *(hook.steps_until_due(self) for hook in hooks)]
         if self.length.unit == "steps":
             limits.append(self.length.total - self.step)
-        return min(self.of_all_processes(min(limits)))
-
-    def of_all_processes(self, value: Any) -> list[Any]:
-        return on_all(lambda: value) if self.workers.placement.spans_processes else [value]
+        return min(from_processes_of(self.workers, min(limits)))
 
     def go_on_from(self, run: Run) -> None:
         self.run, place = run, (run.state["step"], run.cursor.steps, run.cursor.position)

@@ -46,18 +46,18 @@ def from_snapshot(loop: Loop, saved: Snapshot) -> None:
     theirs = manifest["workers"], manifest["metadata"]["run"]["sizes"]
     is_same = theirs == (loop.workers.size, loop.feed.sizes)
     found = saved.restore(like, loop.workers, like.keys() - {"frozen"} if is_same else _AVERAGED)
+    loop.source = "resume_from"
     # An iterator that is passed again is where the earlier run has left it.
-    _go_on(
-        loop, found, is_same, skips=not (loop.is_stream and isinstance(loop.feed.data, Iterator))
-    )
+    is_iterator = loop.is_stream and isinstance(loop.feed.data, Iterator)
+    _go_on(loop, found, is_same, skips=not is_iterator)
 
 
-def from_folder(loop: Loop, checkpoints: FitCheckpoints, resize: bool) -> bool:
-    """Go on from the newest checkpoint, and tell whether there was one."""
+def from_folder(loop: Loop, checkpoints: FitCheckpoints, resize: bool) -> None:
+    """Go on from the newest checkpoint, if there is one."""
     found = checkpoints.restore_run(_parts(loop.run), _AVERAGED if resize else None)
     if found is not None:
         _go_on(loop, *found, skips=True)
-    return found is not None
+        loop.source = f"The run in {checkpoints.directory}"
 
 
 def _go_on(loop: Loop, found: Restored, is_same: bool, skips: bool) -> None:

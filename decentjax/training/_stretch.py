@@ -131,9 +131,7 @@ class Stretch:
 
         return jax.jit(trace, inline=True)
 
-    def _body(
-        self, step: Step, regions: Regions, state: State, cursor: Cursor, share: Share
-    ) -> Any:
+    def _body(self, step: Step, regions: Regions, state: State, cursor: Cursor, share: Any) -> Any:
         cursor, draw = regions.compute(self._draw, state, cursor, share)
         extra = {"lr_scale": cursor.lr_scale} if scales_by_damper(state["optimizer"]) else {}
         state, info = step(regions, state, draw, extra)
@@ -154,11 +152,9 @@ class Stretch:
             checked = [leaf for leaf in grads if leaf.size <= _CHECKED_SIZE]
             checked += [batch.loss] * (len(checked) < len(grads))  # It stands in for the others.
             bad_step = jnp.where(all_finite(checked), NEVER, state["step"])
-        is_plain = batch.weight is None
+        weight = size / resolve().size if batch.weight is None else batch.weight
         return self.batches.advance(cursor, share, run_model, size, batch), {
-            "loss_sum": batch.loss * size / resolve().size
-            if is_plain
-            else batch.loss * batch.weight,
+            "loss_sum": batch.loss * weight,
             "weight": batch.weight,
             "metrics": jax.tree.map(lambda value: value * batch.weight, batch.metrics),
             "dropped": info.dropped,

@@ -218,17 +218,12 @@ def sweep(
         return Stretch(dataclasses.replace(step, tx=make_tx(**point)), batches)
 
     histories: dict[tuple[int, ...], list[list[Record]]] = {}
-    done = 0.0
     with progress_bar(progress, "run", len(points) * len(seeds)) as show:
-
-        def advance(runs: float) -> None:
-            nonlocal done
-            show(round(done := done + runs, 6), "")
 
         def key(index: tuple[int, ...]) -> list[int]:
             return [i for name, i in zip(values, index, strict=True) if name not in traced]
 
-        side_by_side = _SideBySide(stretch_for, team, evaluate, lengths, budget, advance)
+        side_by_side = _SideBySide(stretch_for, team, evaluate, lengths, budget, show)
         for _, group in itertools.groupby(sorted(points, key=key), key):
             indices = list(group)
             runs = side_by_side.run([points[i] for i in indices], traced, starts)
@@ -244,7 +239,7 @@ class _Start(NamedTuple):
     shard: Shard
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _SideBySide:
     """Runs the stretches of `fit` under `vmap`, over points and over seeds."""
 
@@ -254,8 +249,9 @@ class _SideBySide:
     #: The steps of each entry of the history.
     lengths: list[int]
     max_bytes: int
-    #: Progress callback: gets the number of runs that the steps just made amount to.
-    advance: Callable[[float], None]
+    #: The progress bar, and the number of runs that the steps so far amount to.
+    show: Callable[[float, str], None]
+    done: float = 0.0
 
     def run(self, points: list[Any], traced: list[str], starts: list[_Start]) -> list[list[Any]]:
         """The records of each point and seed. The points differ only in the `traced` settings."""
@@ -275,7 +271,8 @@ class _SideBySide:
             for length in self.lengths:
                 run, figures = entry(*some, run, np.int32(length))
                 entries.append(jax.device_get(figures))
-                self.advance(np.prod(shape) * length / sum(self.lengths))
+                self.done += np.prod(shape) * length / sum(self.lengths)
+                self.show(round(self.done, 6), "")
             for i, j in np.ndindex(shape):
                 records[p + i].append(_records(entries, (i, j)))
         return records

@@ -53,6 +53,7 @@ def test_fit_reproduces_the_history(expected, name):
 
 
 @pytest.mark.parametrize("name", slow_but(recorded.CHECKPOINTED, "tokens"))
+@pytest.mark.optimized
 def test_fit_goes_on_from_inside_an_entry(expected, copy_of, name):
     entries = []
     saving = {"checkpoint_dir": copy_of(name), "checkpoint_every": 6}

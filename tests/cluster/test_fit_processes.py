@@ -13,7 +13,7 @@ from tests.helpers import assert_close
 from tests.processes import launch
 from tests.training.common import X, Y, example_grads, losses
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 
 @pytest.fixture(scope="module")

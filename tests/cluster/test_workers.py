@@ -77,6 +77,7 @@ def test_donation_frees_the_argument(placement):
     assert x.is_deleted()
 
 
+@pytest.mark.optimized
 def test_a_donated_step_copies_nothing_and_gives_the_same_values():
     workers = place(4, "one_a_device")
     tx = dj.neighbor_average(dj.topology.ring(4), optax.sgd(0.1, 0.9))

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import decentjax as dj
 from decentjax.collectives import _permute
 
+pytestmark = pytest.mark.optimized
+
 SIZE = 2**16
 
 

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import decentjax as dj
 from decentjax.collectives import resolve, steady_mean
 
+pytestmark = pytest.mark.optimized
+
 N, SHAPES = 6, [(64,), (3, 64), (5,), (0,), (8, 16), (5,), (), (2, 32)]
 
 

@@ -230,7 +230,7 @@ def test_consensus_distance_has_a_finite_gradient_at_consensus():
         (lambda x: dj.mix(x, np.eye(4)), TypeError, "from_matrix"),
         (lambda x: dj.mix({"n": 1}, T.ring(4)), TypeError, r"floating.*\['n'\]"),
         (lambda x: dj.mix(x, T.ring(4), weights=[0.5, 0.5]), ValueError, r"shape \(3,\)"),
-        (lambda x: dj.mix(x, T.ring(4), x), TypeError, "step must be an integer"),
+        (lambda x: dj.mix(x, T.ring(4), x), TypeError, "step must be one integer"),
         (lambda x: dj.mean(x, axis_name="data"), NameError, "no worker axis named 'data'"),
         (lambda x: dj.broadcast(x, 4), ValueError, "root must be a rank below 4"),
     ],

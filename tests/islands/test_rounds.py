@@ -110,6 +110,7 @@ def test_error_feedback_sends_all_progress_in_the_end(url):
 
 
 @pytest.mark.parametrize("compressor", [C.blockwise(4), C.random_k(0.5), C.power_sgd(1)], ids=repr)
+@pytest.mark.optimized
 def test_islands_agree_bit_for_bit_under_compression(url, compressor):
     start, rng = {"w": np.zeros((8, 16)), "b": np.zeros(5)}, np.random.default_rng(0)
     settings = {"compressor": compressor, "outer": OUTER, "fragments": 2, "min_islands": 2}

@@ -71,6 +71,7 @@ def test_tracking_over_rare_compressed_gossip_reaches_the_optimum_on_a_sixth_of_
     ],
     ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
+@pytest.mark.optimized
 def test_rules_that_add_up_shifts_do_not_drift_in_float32(rule, mixer):
     x, _ = run(
         lambda *data: metered_run(rule(mixer, SGD), 0 * data[0], *data, 50_000), CURVATURE, TARGET
@@ -283,7 +284,7 @@ def test_high_degrees_on_one_device(term):
         (lambda: M.clipped(T.ring(4), 0), ValueError, "radius must be above 0"),
         (lambda: M.partition({0: RING}, 1).init(X), ValueError, "no mixer for the label 1"),
         (lambda: M.compressed(M.gossip(T.shift_one(20)), C.bfloat16()), UserWarning, "10 rounds"),
-        (lambda: dj.gradient_tracking(Still(), SGD), UserWarning, "keeps_mean = True"),
+        (lambda: dj.gradient_tracking(Still(), SGD), ValueError, "not stated: keeps_mean"),
         (lambda: dj.win_put(T.star(64), SGD, send=lambda t, i: t % 2), UserWarning, "63 copies"),
     ],
 )
@@ -293,6 +294,7 @@ def test_bad_input(make, error, message):
 
 
 @pytest.mark.parametrize("anchored", [False, True])
+@pytest.mark.optimized
 def test_a_mean_tells_equal_leaves_from_unequal_ones_of_the_same_shape(anchored):
     values = np.random.default_rng(0).normal(size=(4, 7, 50)).astype("f")
     values[1::2] = values[1::2, :1]

@@ -208,6 +208,7 @@ def test_evaluate_and_callback():
     assert_close(calls[-1][2], losses(result.params, (X, Y)).mean())
 
 
+@pytest.mark.optimized
 def test_resume_from_a_result_equals_one_run():
     tx = dj.gradient_tracking(T.ring(4), optax.adam(0.05))
     whole = fit(tx, epochs=4)

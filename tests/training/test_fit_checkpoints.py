@@ -42,6 +42,7 @@ def folder(saved, tmp_path):
     return shutil.copytree(saved[0], tmp_path / "run")
 
 
+@pytest.mark.optimized
 def test_each_epoch_is_saved_and_more_can_follow(tmp_path, whole):
     options = {"checkpoint_dir": str(tmp_path), "evaluate": lambda w: {"first": w[0]}}
     fit(WORKERS, epochs=2, **options)
@@ -53,6 +54,7 @@ def test_each_epoch_is_saved_and_more_can_follow(tmp_path, whole):
     assert_same_run(fit(WORKERS), whole)
 
 
+@pytest.mark.optimized
 def test_a_corrupt_checkpoint_falls_back_to_the_middle_of_an_epoch(folder, whole):
     assert names(folder) == ["10", "15", "18"]
     flip(folder / "decentjax-00000018/manifest.json", 50)
@@ -62,6 +64,7 @@ def test_a_corrupt_checkpoint_falls_back_to_the_middle_of_an_epoch(folder, whole
         assert_same_run(fit(WORKERS, checkpoint_dir=folder), whole)
 
 
+@pytest.mark.optimized
 def test_another_placement_goes_on(folder, whole):
     shutil.rmtree(folder / "decentjax-00000018")
     moved = fit(place(4, "several_a_device"), checkpoint_dir=folder)
@@ -160,6 +163,7 @@ def test_a_rule_with_a_state_for_each_edge_is_resized(tmp_path):
         assert counts[0].tolist() == counts[1].tolist()[:3]
 
 
+@pytest.mark.optimized
 def test_sigterm_saves_within_an_epoch_of_a_stream(tmp_path):
     def stream(stop):
         def batches(epoch):

@@ -57,6 +57,7 @@ def test_an_endless_stream_is_logged_by_steps_and_read_no_further():
     assert_close((longer.params, result.worker_params[0]), (descend(ROWS[:9])[0], w))
 
 
+@pytest.mark.optimized
 def test_steps_go_through_the_epochs_of_arrays():
     by_epochs, by_steps = fit(epochs=3), fit(steps=21, log_every=10, resume_from=fit(steps=4))
     np.testing.assert_array_equal(by_steps.worker_params, by_epochs.worker_params)
@@ -158,6 +159,7 @@ def test_a_loader_that_comes_back_in_another_order_is_noticed():
         fit(lambda _: stream(ROWS[::-1]), steps=5, resume_from=first)
 
 
+@pytest.mark.optimized
 def test_weights_metrics_and_frozen_leaves_resume_within_an_entry(tmp_path):
     def loss_fn(params, batch):
         values = losses(params["w"] + params["base"], batch)

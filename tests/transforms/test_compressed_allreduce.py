@@ -64,6 +64,7 @@ def link(name):
 
 
 @every_link
+@pytest.mark.optimized
 def test_sent_plus_residual_equals_the_input_and_all_workers_agree(name):
     results, residuals = link(name)(GRADS)
     for grad, result, residual in zip(GRADS, results, residuals, strict=True):

@@ -79,6 +79,7 @@ STEADY = {
 @pytest.mark.parametrize(
     "runner", [PLACEMENTS[1], pytest.param(PLACEMENTS[0], marks=pytest.mark.slow)]
 )
+@pytest.mark.optimized
 def test_equal_leaves_do_not_move_at_all(runner):
     def train(x):
         grad = lambda x, target: [0 * x[0], x[1] - target]  # noqa: E731
@@ -89,6 +90,7 @@ def test_equal_leaves_do_not_move_at_all(runner):
     assert_close(frozen | {"mix": mixed}, dict.fromkeys([*STEADY, "mix"], SAME), 0)
 
 
+@pytest.mark.optimized
 def test_equal_entries_of_a_leaf_that_trains_do_not_move_under_an_outer_adam():
     tx, mask = dj.local_sgd(SGD, 2, outer=ADAM), np.arange(6) < 3
     x = run(lambda x, t: trajectory(tx, lambda x, t: mask * (x - t), x, t, 20)[-1], SAME, X)
@@ -96,6 +98,7 @@ def test_equal_entries_of_a_leaf_that_trains_do_not_move_under_an_outer_adam():
     assert (x[..., :3] != SAME[..., :3]).all()
 
 
+@pytest.mark.optimized
 def test_bfloat16_workers_are_equal_after_an_average():
     rules = [
         dj.local_sgd(SGD, 2),
@@ -170,6 +173,7 @@ def test_memory_is_linear_in_the_workers(make):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runner", PLACEMENTS)
+@pytest.mark.optimized
 def test_workers_under_allreduce_stay_equal_bit_for_bit(runner):
     compressors = [None, C.minmax_uint8(), C.power_sgd(1), C.random_k(0.5), C.blockwise(4)]
     rules = [dj.allreduce(ADAM, compressor=c) for c in compressors]
