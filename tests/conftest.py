@@ -3,10 +3,10 @@ import os
 import jax
 import pytest
 
-from tests.processes import QUICK_COMPILER
+from tests.processes import QUICK_COMPILER, SECRET
 
 jax.config.update("jax_num_cpu_devices", 8)
-os.environ.update(QUICK_COMPILER)
+os.environ.update(QUICK_COMPILER, DECENTJAX_SECRET=SECRET)
 jax.config.update("jax_disable_most_optimizations", bool(QUICK_COMPILER))
 
 

@@ -24,6 +24,7 @@ import jax
 
 # Only a hang should reach this, however loaded the machine is.
 TIMEOUT = 400
+SECRET = "the secret of the tests' jobs"
 #: The tests are small, so their time is compile time. Later versions of JAX refuse the flag.
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | (
     {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
@@ -99,6 +100,7 @@ def environment(extra=None):
     foreign += ("PMI_", "MPI_", "TORCHELASTIC_", "MASTER_", "WORLD_SIZE", "CUDA_VISIBLE_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     env.update(QUICK_COMPILER, JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="0")
+    env["DECENTJAX_SECRET"] = SECRET
     return env | {name: str(value) for name, value in (extra or {}).items()}
 
 

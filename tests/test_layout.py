@@ -13,7 +13,7 @@ import decentjax
 SOURCE = Path(decentjax.__file__).parent
 #: A package imports only from those before it.
 LAYERS = [
-    *("_checks", "_trees", "_packing", "_nnx", "_progress"),
+    *("_checks", "_trees", "_packing", "_nnx", "_progress", "_urls"),
     *("topology", "compression", "collectives", "windows", "mixers", "transforms"),
     *("damping", "ordering", "workers", "cluster", "data", "checkpoint", "islands", "_saved"),
     *("training", "launch", "sklearn", "plot", "_language", "cli", "__main__"),
@@ -86,7 +86,8 @@ def test_only_the_collectives_package_calls_lax_collectives():
 
 def test_no_private_module_of_a_dependency_is_imported():
     names = {name for _, _, node in nodes() for name in imported(node)}
-    assert [n for n in names if "._" in n and not n.startswith("decentjax")] == []
+    # The one exception: JAX has no public way to make Gloo listen on loopback.
+    assert [n for n in names if "._" in n and not n.startswith("decentjax")] == ["jaxlib._jax"]
 
 
 def test_importing_starts_no_backend_and_no_heavy_library():

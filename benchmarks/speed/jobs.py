@@ -6,6 +6,7 @@ Both sides then share the cores, the scheduling class and the moment.
 import importlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -39,12 +40,13 @@ def bytes_on_link():
 
 def _run(options, prefixes, interface, module, settings):
     on_cpus = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": interface}
+    secret = {"DECENTJAX_SECRET": secrets.token_hex(16)}
     with tempfile.TemporaryDirectory() as folder:
         script = ["-m", "benchmarks.speed.jobs", module, json.dumps(settings), folder]
         launchers = [
             subprocess.Popen(
                 [*prefix, sys.executable, "-m", "decentjax", "launch", *own, *script],
-                env=os.environ | on_cpus,
+                env=os.environ | on_cpus | secret,
                 stdout=sys.stderr,
             )
             for prefix, own in zip(prefixes, options, strict=True)

@@ -16,8 +16,8 @@ import numpy as np
 
 from decentjax._checks import CorruptError
 from decentjax.checkpoint._checksum import Piece
-from decentjax.checkpoint._format_1 import orbax_database
 from decentjax.checkpoint._manifest import Manifest, stored_shape
+from decentjax.checkpoint._old_formats import orbax_database
 from decentjax.checkpoint._store import Store, summary
 
 #: Arrays travel in groups of about this many bytes, which bounds the memory on the way.
@@ -154,5 +154,5 @@ def _reading(folder: Store) -> Iterator[None]:
         yield
     except ValueError as error:
         if str(error).startswith(_DAMAGE):
-            raise CorruptError(f"its arrays can't be read ({summary(error)})") from error
-        raise OSError(f"Can't read {folder}: {summary(error)}.") from error
+            raise CorruptError(f"its arrays can't be read ({summary(error)})") from None
+        raise OSError(f"Can't read {folder}: {summary(error)}.") from None

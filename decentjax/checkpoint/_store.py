@@ -10,16 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from decentjax._urls import split_url, without_secrets
+
 
 def open_store(directory: str | os.PathLike[str]) -> "Store":
     text = os.fspath(directory)
-    if url := re.fullmatch(r"(gs|s3)://([^/]+)/*(.*?)/*", text, re.DOTALL):
-        return Bucket(url[1], url[2], url[3] and f"{url[3]}/")
-    # A `Path` drops the second slash of a URL.
-    if "://" in text or re.match(r"(gs|s3):/", text):
-        raise ValueError(
-            f"directory must be a path, or a string that starts with gs:// or s3://; got {text!r}."
-        )
+    if url := split_url(text, ("gs", "s3")):
+        bucket, _, prefix = url[1].partition("/")
+        return Bucket(url[0], bucket, prefix.strip("/") and f"{prefix.strip('/')}/")
     path = Path(text).expanduser().resolve()
     # TensorStore refuses the last two, and would take a backslash for a separator.
     if re.search(r"\\|\.__lock/|[\ud800-\udfff]", f"{path.as_posix()}/"):
@@ -144,7 +142,7 @@ class Bucket:
         try:
             yield self.kvstore()
         except ValueError as error:
-            raise OSError(f"Can't use {self}: {summary(error)}") from error
+            raise OSError(f"Can't use {self}: {summary(error)}") from None
 
 
 Store: TypeAlias = Folder | Bucket
@@ -170,7 +168,7 @@ def bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
 
 def summary(error: BaseException) -> str:
     """One of TensorStore's long errors, in a line. It appends [name=value] details."""
-    line = re.split(r" \[[a-z_ ]+=|\n", str(error))[0]
+    line = without_secrets(re.split(r" \[[a-z_ ]+=|\n", str(error))[0])
     return line if len(line) <= 400 else f"{line[:150]} ... {line[-245:]}"  # The reason is last.
 
 
@@ -181,4 +179,4 @@ def writing(store: Store) -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise OSError(
             f"Can't write {store}: {summary(error)}. Earlier checkpoints are intact."
-        ) from error
+        ) from None

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+from decentjax._urls import without_secrets
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -22,7 +24,7 @@ class Address(NamedTuple):
         if not match or not 0 < int(match[3]) < 65536:
             raise ValueError(
                 f"The coordinator must be HOST:PORT, such as 10.0.0.1:29500 or [fd00::1]:29500, "
-                f"with a port from 1 to 65535; got {text!r}."
+                f"with a port from 1 to 65535; got {without_secrets(repr(text))}."
             )
         host = match[1] or match[2]
         return cls(LOOPBACK if host == "localhost" else host, int(match[3]))

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import stat
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +13,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import _jax
+
+from decentjax._checks import warn
+from decentjax.cluster._address import LOOPBACK
 
 _NAME_BYTES = 80
 
@@ -21,12 +25,25 @@ def warn_of_loopback_name() -> None:
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         if (ip := socket.gethostbyname(name)).startswith("127."):
-            warnings.warn(
+            warn(
                 f"This host's name, {name}, resolves to {ip}, and that is where CPU collectives "
                 "will tell other hosts to connect. In /etc/hosts, give the name an address that "
-                "they can reach.",
-                stacklevel=3,
+                "they can reach."
             )
+
+
+@contextlib.contextmanager
+def listening_on_loopback() -> Iterator[None]:
+    """For a backend that starts within. Gloo would listen at the address of the host's name.
+
+    JAX has no setting for that, so this hands the address to the private function that makes Gloo.
+    """
+    make = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = functools.partial(make, hostname=LOOPBACK)
+    try:
+        yield
+    finally:
+        _jax.make_gloo_tcp_collectives = make
 
 
 def listeners() -> set[str]:

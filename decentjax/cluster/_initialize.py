@@ -10,7 +10,7 @@ import jax
 
 from decentjax import _checks
 from decentjax.cluster import _child, _environment, _exit, _gloo, _gpus, _launchers
-from decentjax.cluster._address import Address
+from decentjax.cluster._address import LOOPBACK, Address
 from decentjax.cluster._launchers import Place
 from decentjax.collectives import expect_several_hosts
 
@@ -78,6 +78,8 @@ def initialize(
         return
 
     _refuse_started_backend()
+    _refuse_ignored_tls()
+    is_on_one_host = False
     # That service takes SIGTERM for itself, and then neither saves nor exits.
     jax.config.update("jax_enable_preemption_service", False)
     if place is None:
@@ -86,6 +88,7 @@ def initialize(
         )
     else:
         address = _address(coordinator, place)
+        is_on_one_host = address.is_loopback
         if num_processes is None:  # Then every process that was launched has to come.
             _child.report(_child.JOINING)
         _join(place, address, join, heartbeat)
@@ -93,8 +96,10 @@ def initialize(
     _exit.exit_promptly_on_failure()
     connections, listeners = None, _gloo.listeners()
     # Starting the backend is itself a meeting with a time limit, so hold it while all are here.
-    if jax.default_backend() == "cpu" and place is not None:
-        if place.spans_hosts and not address.is_loopback:
+    with _gloo.listening_on_loopback() if is_on_one_host else contextlib.nullcontext():
+        backend = jax.default_backend()
+    if backend == "cpu" and place is not None:
+        if not is_on_one_host:
             _gloo.warn_of_loopback_name()
         connections = _gloo.connect(listeners)
         if connections.span_hosts:
@@ -159,7 +164,17 @@ def _address(coordinator: str | None, place: Place) -> Address:
             "-x DECENTJAX_COORDINATOR=HOST:PORT; MPICH and Intel MPI pass on what you export), or "
             "pass coordinator=."
         )
-    return address
+    return address if place.spans_hosts or address.is_loopback else address._replace(host=LOOPBACK)
+
+
+def _refuse_ignored_tls() -> None:
+    """JAX reads these variables itself, where it has mutual TLS."""
+    given = [name for name in os.environ if name.startswith("JAX_MTLS_") and os.environ[name]]
+    if ignored := [name for name in given if name.lower() not in jax.config.values]:
+        raise RuntimeError(
+            f"{ignored[0]} is set, but JAX {jax.__version__} would ignore it, and admit any "
+            "process. Mutual TLS needs JAX 0.12.1."
+        )
 
 
 def _refuse_started_backend() -> None:

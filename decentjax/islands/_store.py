@@ -8,8 +8,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from decentjax._urls import split_url, without_secrets
+
 _SCHEMES = ("s3", "gs", "az")
-_SECRET_VARIABLE = re.compile(r"^(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 #: The rounds try again themselves. The default limit, 30 s a request, is too short for slow links.
 _OPTIONS: dict[str, Any] = {"timeout": "30min", "read_timeout": "90s", "connect_timeout": "5s"}
 _RETRIES: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
@@ -34,17 +35,9 @@ class Store:
                     f"store must be a path, a URL or an obstore store, not {type(place).__name__}."
                 )
             self._client, self._place = place, f"the {type(place).__name__}"
-        elif url := re.match(r"(\w\w+):/(/?)(.*)", os.fspath(place), re.DOTALL):
-            if "@" in url[3].partition("/")[0] or re.search(r"[?#]|:.*@", url[3]):
-                raise ValueError(
-                    "The store's URL must have no credentials, ? or #. Put credentials in the "
-                    "environment, as for the cloud's own tools."
-                )
-            if url[1] not in _SCHEMES or not url[2]:
-                raise ValueError(
-                    "A store's URL is a string that starts with s3://, gs:// or az://; this one "
-                    f"starts with {url[1]}:/{url[2]}."
-                )
+        elif url := split_url(os.fspath(place), _SCHEMES):
+            if "#" in url[1]:  # obstore would drop all after it.
+                raise ValueError("The URL of islands' store must have no #.")
         else:
             self._place = self._folder = Path(place).expanduser().resolve()
 
@@ -121,13 +114,9 @@ class Store:
 
 
 def _reason(error: Exception) -> str:
-    """A server's answer may repeat the request, and a URL's query may hold a signature."""
     text = str(error)
     code = re.search(r"<Code>(\w+)</Code>", text)
-    line = re.sub(r"\?\S*", "", re.split(r"\n|<", text)[0]).rstrip(": .")
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.match(name) and len(value) > 3:
-            line = line.replace(value, "***")
+    line = without_secrets(re.split(r"\n|<", text)[0]).rstrip(": .")
     if "NoSuchBucket" in text or "ContainerNotFound" in text:
         return "there is no such bucket. Create it first."
     if type(error).__name__ in ("PermissionDeniedError", "UnauthenticatedError") or " 403 " in line:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 import queue
 import signal
@@ -22,12 +23,15 @@ from decentjax.cluster import (
     seconds,
 )
 from decentjax.launch import _nodes
-from decentjax.launch._nodes import Link
+from decentjax.launch._cache import private_cache
+from decentjax.launch._nodes import SECRET, Link
 from decentjax.launch._processes import Cause, Processes, say
 
 GRACE_PERIOD = 30.0
 # After a failure there is nothing to save, and the survivors may be stuck in a collective.
 _FAILURE_GRACE = 3.0
+_CACHE = "JAX_COMPILATION_CACHE_DIR"
+_SHORTEST_SECRET = 16
 _SIGTERM_STATUS = 128 + signal.SIGTERM
 
 
@@ -77,6 +81,19 @@ class Options:
                 f"There is no script {self.command[0]!r}. Give the path of a Python file, without "
                 "'python' before it, or -m and the name of a module."
             )
+        if self.nnodes > 1 and len(os.environ.get(SECRET, "")) < _SHORTEST_SECRET:
+            raise ValueError(
+                f"With --nnodes above 1, set the variable {SECRET} to the same text on every node, "
+                f"of at least {_SHORTEST_SECRET} characters. `openssl rand -hex 16` makes one."
+            )
+
+    @property
+    def script(self) -> str:
+        """What the nodes compare. The same file may lie in another place on each."""
+        path = Path(self.command[0])
+        if self.module or not path.is_file():
+            return path.name
+        return f"a file of SHA-256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]}..."
 
     @property
     def node(self) -> int:
@@ -170,18 +187,20 @@ class _Attempt:
             "-n": options.nproc_per_node,
             "--devices-per-process": options.devices_per_process,
             "--max-restarts": options.max_restarts,
+            "The script": options.script,
         }
+        secret = os.fsencode(os.environ.get(SECRET, ""))
         if options.nnodes > 1:
             say(f"node {options.node} of {options.nnodes} is waiting for the others at {address}")
         if options.node > 0:
             hello = {"node": options.node, "restarts": self.restarts, "shared": shared}
             self._links[0], (port, self.restarts) = _nodes.join(
-                address, hello, options.join_timeout, self._check_signals
+                address, hello, secret, options.join_timeout, self._check_signals
             )
             return address._replace(port=port)
         if options.nnodes > 1:
             self._links, restarts = _nodes.gather(
-                address, options.nnodes, shared, options.join_timeout, self._check_signals
+                address, options.nnodes, shared, secret, options.join_timeout, self._check_signals
             )
             self.restarts = max(self.restarts, restarts)
             address = address._replace(port=0)  # No straggler of an earlier attempt knows it.
@@ -208,9 +227,9 @@ class _Attempt:
             heartbeat_timeout=options.heartbeat_timeout,
         )
         # Only process 0 writes there, and GPUs that compile wait for those that needn't.
-        if options.nnodes == 1:
-            caches = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-            env.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(caches, "decentjax"))
+        if options.nnodes == 1 and _CACHE not in env and (folder := private_cache()):
+            env[_CACHE] = str(folder)
+        env.pop(SECRET, None)  # A script may well log its environment.
         cores = []
         if options.pin_cores:
             cores = share_of(sorted(os.sched_getaffinity(0)), local_id, options.nproc_per_node)

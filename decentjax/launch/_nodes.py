@@ -1,11 +1,15 @@
 """How the launchers of one job agree to start, stop and restart. No training data passes here.
 
-For each attempt the other nodes connect to node 0 and exchange lines of JSON, `[kind, value]`:
-`hello` is answered by `start` or `refuse`, and then `ping` flows both ways until the attempt ends.
+For each attempt the other nodes connect to node 0 and exchange lines of JSON, `[kind, value]`.
+First each side proves that it has the job's secret, by a keyed hash of the other's challenge:
+`challenge`, `hello`, `welcome`, `ready`. Node 0 then says `start` or `refuse`, and `ping` flows
+both ways until the attempt ends.
 """
 
 import contextlib
+import hmac
 import json
+import secrets
 import select
 import socket
 import threading
@@ -14,7 +18,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from decentjax.cluster import Address
+from decentjax.launch._processes import say
 
+#: The variable that holds the secret. Unlike an argument, other users can't read it.
+SECRET = "DECENTJAX_SECRET"
 _LONGEST_LINE = 1 << 24
 
 
@@ -37,7 +44,7 @@ class Link:
     def receive(self) -> tuple[str, Any]:
         try:
             kind, value = json.loads(self._lines.readline(_LONGEST_LINE))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise ConnectionError from None
         return kind, value
 
@@ -83,6 +90,7 @@ def gather(
     address: Address,
     nnodes: int,
     shared: Mapping[str, Any],
+    secret: bytes,
     timeout: float,
     check: Callable[[], None],
 ) -> tuple[dict[int, Link], int]:
@@ -106,7 +114,7 @@ def gather(
                         f"{timeout:g} s. Start the same command on every node, each with its own "
                         "--node-rank."
                     )
-                greeting = _accept(server)
+                greeting = _accept(server, secret)
                 for node in [node for node, link in links.items() if link.readable()]:
                     links.pop(node).close()  # A waiting node says nothing, so this one has left.
                 if greeting is None:
@@ -127,14 +135,18 @@ def gather(
 
 
 def join(
-    address: Address, hello: Mapping[str, Any], timeout: float, check: Callable[[], None]
+    address: Address,
+    hello: Mapping[str, Any],
+    secret: bytes,
+    timeout: float,
+    check: Callable[[], None],
 ) -> tuple[Link, Any]:
     """On any other node, wait for node 0's `start`. Return the link and that message's value."""
-    link = Link(address.connect(timeout, check), address.host)
-    try:
-        link.send("hello", hello)
-        # Node 0 began to wait before we did, so its better-informed time-out comes first.
-        deadline = time.monotonic() + timeout + 1
+    link, challenge = Link(address.connect(timeout, check), address.host), secrets.token_hex(16)
+    # Node 0 began to wait before we did, so its better-informed time-out comes first.
+    deadline = time.monotonic() + timeout + 1
+
+    def expect(wanted: str) -> Any:
         while not link.readable(0.1) and time.monotonic() < deadline:
             check()
         try:
@@ -145,26 +157,49 @@ def join(
                 f"The coordinator at {address} took the connection but did not start the job. "
                 "Check that node 0's launcher is running, and not another program on that port."
             ) from None
-        if kind != "start":
+        if kind != wanted:
             raise ConnectionError(f"Node 0 gave up: {value}")
+        return value
+
+    try:
+        link.send("hello", [hello, challenge, _proof(secret, "hello", expect("challenge"), hello)])
+        if not _is_proof(expect("welcome"), secret, "welcome", challenge):
+            raise ConnectionError(f"The launcher at {address} lacks this job's {SECRET}.")
+        link.send("ready")
+        return link, expect("start")
     except BaseException:
         link.close()
         raise
-    return link, value
 
 
-def _accept(server: socket.socket) -> tuple[Link, dict[str, Any]] | None:
-    """The next launcher that calls, if any. Other callers, such as health checks, are dropped."""
+def _proof(secret: bytes, *message: Any) -> str:
+    return hmac.new(secret, json.dumps(message).encode(), "sha256").hexdigest()
+
+
+def _is_proof(given: Any, secret: bytes, *message: Any) -> bool:
+    return hmac.compare_digest(ascii(given), ascii(_proof(secret, *message)))
+
+
+def _accept(server: socket.socket, secret: bytes) -> tuple[Link, dict[str, Any]] | None:
+    """The next launcher of this job that calls, if any. Other callers are dropped."""
     try:
         sock, peer = server.accept()
     except (TimeoutError, ConnectionError):
         return None
     sock.settimeout(10)
-    link = Link(sock, peer[0].removeprefix("::ffff:"))
+    link, challenge = Link(sock, peer[0].removeprefix("::ffff:")), secrets.token_hex(16)
+    link.send("challenge", challenge)
     with contextlib.suppress(OSError):
         match link.receive():
-            case "hello", {"node": int(), "restarts": int(), "shared": dict()} as hello:
-                return link, hello
+            case "hello", [hello, theirs, proof] if _is_proof(
+                proof, secret, "hello", challenge, hello
+            ):
+                link.send("welcome", _proof(secret, "welcome", theirs))
+                if link.receive()[0] == "ready":
+                    return link, hello
+            case "hello", _:
+                say(f"refused a launcher at {link.host}, which lacks this job's {SECRET}")
+                link.send("refuse", f"it has another {SECRET} than this node, and refuses it.")
     link.close()
     return None
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Train on two hosts with no scheduler. Run it on both, with the first host's address:
+# Train on two hosts with no scheduler. Give both the same DECENTJAX_SECRET, such as one from
+# `openssl rand -hex 16`. Then run this on both, with the first host's address:
 #
 #   first$  ./two_hosts.sh 0 10.0.0.1
 #   second$ ./two_hosts.sh 1 10.0.0.1

@@ -86,7 +86,7 @@ def test_an_error_of_the_store_shows_no_secret(url, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"store": "http://127.0.0.1/run"}, "starts with s3://"),
+        ({"store": "http://127.0.0.1/run"}, "starts with one of s3://"),
         ({"store": None}, "must be a path"),
         ({"name": "../up"}, "name must be"),
         ({"every": 0}, "every must be at least 1"),
