@@ -14,6 +14,7 @@ import optax
 from sklearn.datasets import load_digits
 
 import decentjax as dj
+from decentjax.transforms import TAKE_A_RATE
 
 WORKERS, BATCH, HIDDEN = 8, 16, 64
 RATES, SHOWN = (0.001, 0.003, 0.01, 0.03, 0.1), (0.01, 0.001)
@@ -27,24 +28,23 @@ METHODS = {
     "gradient_tracking in 4 bits": lambda rate: dj.gradient_tracking(
         M.compressed(M.gossip(RING), dj.compression.blockwise(4)), optax.adam(rate)
     ),
-    "link, consensus_penalty, Adam": lambda rate: optax.chain(
-        dj.neighbor_average(RING), dj.consensus_penalty(RING), optax.adam(rate)
-    ),
-    "link, Adam": lambda rate: optax.chain(dj.neighbor_average(RING), optax.adam(rate)),
+    "the link, then Adam": lambda rate: optax.chain(dj.neighbor_average(RING), optax.adam(rate)),
     "neighbor_average": lambda rate: dj.neighbor_average(RING, optax.adam(rate)),
-    "the same, sharing nu every step": lambda rate: sharing(rate, 1),
-    "the same, sharing nu every 8": lambda rate: sharing(rate, 8),
-    "accum_adam": lambda rate: dj.by_name("accum_adam", WORKERS, rate, topology=RING),
+    "the same with a local nu": lambda rate: dj.neighbor_average(RING, local_adam(rate)),
     "local_sgd every 8": lambda rate: dj.local_sgd(optax.adam(rate), 8),
-    "the same, sharing nu": lambda rate: dj.local_sgd(
-        dj.share_state(optax.adam(rate), M.every(M.mean(), 8), "nu"), 8
-    ),
+    "local_sgd with a local nu": lambda rate: dj.local_sgd(local_adam(rate), 8),
 }
 
 
-def sharing(rate, every):
-    adam = dj.share_state(optax.adam(rate), M.every(M.gossip(RING), every), "nu")
-    return dj.neighbor_average(RING, adam)
+def local_adam(rate):
+    return dj.share_state(optax.adam(rate), None)
+
+
+def named(name):
+    def build(rate):
+        return dj.by_name(name, WORKERS, rate if name in TAKE_A_RATE else optax.adam(rate))
+
+    return build
 
 
 def logits(params, x):
@@ -93,10 +93,13 @@ def accuracy(params, data):
     return 100 * np.mean(np.argmax(logits(params, data[0]), 1) == data[1])
 
 
-def row(name, data, steps):
+def row(name, method, data, steps):
     training, held_out, test = data
-    train = trainer(METHODS[name], *training, steps)
-    best = max(RATES, key=lambda rate: accuracy(train(rate, TUNING_SEED)[0], held_out))
+    train = trainer(method, *training, steps)
+    try:
+        best = max(RATES, key=lambda rate: accuracy(train(rate, TUNING_SEED)[0], held_out))
+    except ValueError as refusal:
+        return f"| {name} | | refused: {refusal} | | | |"
     runs = {rate: [train(rate, seed) for seed in SEEDS] for rate in {best, *SHOWN}}
     scores = {rate: np.array([accuracy(p, test) for p, _ in runs[rate]]) for rate in runs}
     cells = [
@@ -111,11 +114,14 @@ def row(name, data, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
-    steps, data = parser.parse_args().steps, load()
+    parser.add_argument("--names", nargs="*", help="these names of by_name, or all of them")
+    args, data, methods = parser.parse_args(), load(), METHODS
+    if args.names is not None:
+        methods = {name: named(name) for name in args.names or dj.algorithm_names()}
     print("| | MB a worker | at the best rate | rate |", *(f"at {rate:g} |" for rate in SHOWN))
     print("|---" + "|--:" * (3 + len(SHOWN)) + "|")
-    for name in METHODS:
-        print(row(name, data, steps), flush=True)
+    for name, method in methods.items():
+        print(row(name, method, data, args.steps), flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import decentjax as dj
 
 # dj.fit counts bytes with the same meter, but would compile anew for every seed and rate.
 from decentjax.collectives._meter import count_value, metering
+from decentjax.transforms import TAKE_A_RATE
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import fashion_data
@@ -50,16 +51,15 @@ ROWS = [
     ("local_sgd", {}),
     ("slowmo", {}),
     ("diloco", {}),
+    ("streaming_diloco", {}),
+    ("sparse_loco", {}),
+    ("noloco", {}),
+    ("decoupled_momentum", {}),
+    ("accum_adam", {}),
     ("bytegrad", {}),
     ("qadam", {}),
     ("scaled_sign", {}),
-    ("scaled_sign", {"momentum_first": True}),
-    ("scaled_sign", {"gather": True}),
-    ("scaled_sign", {"gather": True, "momentum_first": True}),
     ("top_k", {}),
-    ("top_k", {"momentum_first": True}),
-    ("top_k", {"gather": True}),
-    ("top_k", {"gather": True, "momentum_first": True}),
     ("power_sgd", {}),
     ("low_precision_decentralized", {}),
     ("choco", {}),
@@ -110,21 +110,17 @@ def draw(labels, split, seed, steps):
 
 
 def build(name, options, rate, steps):
-    """Heavy-ball SGD under a cosine, except for the two rules that bring their own momentum."""
+    """Heavy-ball SGD under a cosine, except for the rules that bring their own momentum."""
 
     def schedule(step):
         return rate * optax.cosine_decay_schedule(1.0, steps)(step)
 
-    if name == "qadam":
+    if name in TAKE_A_RATE:
         return dj.by_name(name, WORKERS, lambda step: schedule(step) / 10, **options)
     if name == "quasi_global_momentum":
         # Its momentum is a mean and not a sum, but its steps add up to 1 / (1 - 0.9) just as well.
         return dj.by_name(name, WORKERS, schedule, **options)
-    sgd = optax.sgd(schedule, momentum=0.9)
-    options = dict(options)
-    if options.pop("momentum_first", False):
-        return optax.chain(sgd, dj.by_name(name, WORKERS, optax.identity(), **options))
-    return dj.by_name(name, WORKERS, sgd, **options)
+    return dj.by_name(name, WORKERS, optax.sgd(schedule, momentum=0.9), **options)
 
 
 def trainer(name, options, data, steps):
@@ -173,7 +169,7 @@ def row(name, options, data, steps):
             cells.append(f"{diverged} of {len(SEEDS)} diverged")
         else:
             cells.append(f"{scores.mean():.1f} ± {scores.std(ddof=1):.1f}")
-        cells.append(f"{rate / 10 if name == 'qadam' else rate:g}")
+        cells.append(f"{rate / 10 if name in TAKE_A_RATE else rate:g}")
     label = ", ".join([name, *(f"{key}={value}" for key, value in options.items())])
     return f"| `{label}` | {sent[0] / 1e6:.1f} | {' | '.join(cells)} |"
 

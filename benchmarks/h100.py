@@ -55,7 +55,7 @@ def rules():
     ring, one_peer = dj.topology.ring(WORKERS), dj.topology.one_peer_exponential(WORKERS)
     with_combine = {"mode": "adapt_with_combine"}
     return {
-        "no communication": adam,
+        "no communication": dj.by_name("empty", WORKERS, adam),
         "allreduce": dj.allreduce(adam),
         "ring": dj.neighbor_average(ring, adam),
         "ring, adapt with combine": dj.neighbor_average(ring, adam, **with_combine),

@@ -44,9 +44,7 @@ METHODS = {
     "gossip": lambda inner: dj.neighbor_average(GOSSIP, inner),
     "local_sgd": lambda inner: dj.local_sgd(inner, 10),
     "diloco": lambda inner: dj.local_sgd(inner, 10, outer=OUTER),
-    "gossip_shared_nu": lambda inner: dj.neighbor_average(
-        GOSSIP, dj.share_state(inner, M.every(GOSSIP, 8), "nu")
-    ),
+    "gossip_local_nu": lambda inner: dj.neighbor_average(GOSSIP, dj.share_state(inner, None)),
     "gradient_tracking": lambda inner: dj.gradient_tracking(GOSSIP, inner),
     "noloco": lambda inner: dj.by_name("noloco", WORKERS, inner, every=10),
     "accum_adam": lambda inner: dj.by_name(

@@ -21,7 +21,7 @@ def first_step(name, leaves):
     """Seconds of CPU, of all threads."""
     jax.config.update("jax_num_cpu_devices", WORKERS)
     tx = 1e-3 if name in dj.transforms.TAKE_A_RATE else optax.adamw(1e-3)
-    tx = tx if name == "alone" else dj.by_name(name, WORKERS, tx)
+    tx = dj.by_name(name, WORKERS, tx)
     trainer = dj.Trainer(mlp.losses, tx, workers=WORKERS)
     state = trainer.init(mlp.initial((64,) * (leaves // 2) + (10,)))
     began = time.process_time()
@@ -33,7 +33,7 @@ def report():
     def measure(name, leaves):
         return float(subprocess.check_output([sys.executable, "-m", __name__, name, str(leaves)]))
 
-    alone = {leaves: measure("alone", leaves) for leaves in LEAVES}
+    alone = {leaves: measure("empty", leaves) for leaves in LEAVES}
     rows = [["AdamW alone", *(f"{timing.number(seconds)} s" for seconds in alone.values())]]
     rows += [[name, *(timing.ratio(measure(name, n), alone[n]) for n in LEAVES)] for name in NAMES]
     timing.table("The first step, in CPU time", ["", *(f"{n} leaves" for n in LEAVES)], rows)

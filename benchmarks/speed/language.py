@@ -62,6 +62,8 @@ def our_rule(inner, every=None, outer=None, bits=None, rank=None, flat=False):
         compressor = bits and dj.compression.blockwise(bits)
         outer = optax.sgd(*outer, nesterov=True)
         inner = dj.local_sgd(inner, every, outer=outer, compressor=compressor)
+    else:
+        inner = dj.by_name("empty", 2, inner)
     return optax.flatten(inner) if flat else inner
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from decentjax import checkpoint, islands
@@ -57,7 +56,7 @@ def _checkpoint(folder: Store, saved: Manifest) -> Source:
     def leaf(index: int) -> Leaf:
         record = saved["leaves"][index]
         read = functools.partial(checkpoint.average, folder, saved, index)
-        return Leaf(tuple(record["shape"]), jnp.dtype(record["dtype"]), read, record.get("key"))
+        return Leaf(tuple(record["shape"]), checkpoint.given_dtype(record), read, record.get("key"))
 
     def leaves(part: str | None, required: bool) -> dict[Keys, Leaf]:
         indices = checkpoint.leaves_of(folder, saved, part, required=required)

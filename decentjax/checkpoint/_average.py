@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,10 +60,15 @@ def leaves_of(
     return indices
 
 
+def given_dtype(record: dict[str, Any]) -> np.dtype:
+    """The user's dtype, which is narrower than the stored one if that is a float32 master's."""
+    return jnp.dtype(record.get("given_dtype", record["dtype"]))
+
+
 def average(folder: Store, saved: Manifest, index: int) -> np.ndarray:
     """One leaf's average, read a few workers at a time."""
     record, n = saved["leaves"][index], saved["workers"]
-    shape, dtype = tuple(record["shape"]), jnp.dtype(record["dtype"])
+    shape, dtype = tuple(record["shape"]), given_dtype(record)
     if not all(shape):
         return np.zeros(shape, dtype)
     (stored,) = arrays.open_saved(folder, saved, [index])

@@ -196,9 +196,12 @@ class Checkpoints:
                 lambda entry: self._restore(entry, like, parts),
                 self._corrupt,
             )
-        if restored is not None:
-            warn_of_saved_settings(restored.state, like)
-        return restored
+            return restored and restored._replace(state=self._reconciled(restored.state, like))
+
+    def _reconciled(self, state: PyTree, like: PyTree) -> PyTree:
+        """The user's loop may have changed a setting in the state, so the saved ones stay."""
+        warn_of_saved_settings(state, like)
+        return state
 
     def _scan(self) -> list[Entry]:
         """The checkpoints, newest first."""
@@ -251,7 +254,7 @@ class Checkpoints:
             try:
                 saved = self._manifest(entry)
                 same = self._difference(saved, folder) is None
-                upgraded, _ = comparable(saved, state)
+                upgraded, _ = comparable(saved, state, new)
                 manifests.require_alike(upgraded, new, origin, lambda _: same)  # noqa: B023
                 if entry.step <= new["step"]:
                     return

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from decentjax._checks import CorruptError
-from decentjax.checkpoint._format_1 import LEFT_OVER
+from decentjax.checkpoint._old_formats import LEFT_OVER
 from decentjax.checkpoint._store import Store
 
 UNFINISHED, CORRUPT = ".unfinished", ".corrupt"

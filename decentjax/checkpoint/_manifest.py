@@ -13,7 +13,7 @@ from decentjax._checks import CorruptError
 from decentjax._trees import PyTree, Shared, is_key
 from decentjax.checkpoint._store import Store
 
-FORMAT = 2
+FORMAT = 3
 
 Manifest: TypeAlias = dict[str, Any]
 Keys: TypeAlias = tuple[str, ...]
@@ -21,7 +21,7 @@ Keys: TypeAlias = tuple[str, ...]
 
 def describe(state: PyTree, workers: int) -> Manifest:
     """The part of a manifest that depends only on the shape of `state`; leaves in JAX's order."""
-    leaves, states, shared = [], [], set()
+    leaves, states, shared, masters = [], [], set(), {}
     for path, node, is_leaf in walk(state):
         if isinstance(node, Shared):
             shared.add(path)
@@ -37,6 +37,12 @@ def describe(state: PyTree, workers: int) -> Manifest:
             leaves.append({"path": list(path), **_describe_leaf(path, node, 1)})
         elif isinstance(node, tuple) and (fields := getattr(node, "_fields", None)):
             states.append({"path": list(path), "fields": list(fields)})
+        elif hasattr(type(node), "given_dtypes"):
+            masters[(*path[:-1], "params")] = node.given_dtypes
+    for above, dtypes in masters.items():
+        below = (leaf for leaf in leaves if tuple(leaf["path"][: len(above)]) == above)
+        for leaf, dtype in zip(below, dtypes, strict=False):
+            leaf |= {"given_dtype": dtype} if dtype else {}
     if len(by_path(leaves)) < len(leaves):
         raise ValueError("Two leaves of the state have keys that print alike. Rename one.")
     return {"format": FORMAT, "workers": workers, "states": states, "leaves": leaves}
@@ -74,7 +80,8 @@ def walk(node: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any, bool]]:
         return
     nnx = sys.modules.get("flax.nnx")
     # The attribute under which an NNX variable keeps its array is Flax's own affair.
-    is_box = isinstance(node, Shared) or (nnx is not None and isinstance(node, nnx.Variable))
+    is_variable = nnx is not None and isinstance(node, nnx.Variable)
+    is_box = is_variable or isinstance(node, Shared) or hasattr(type(node), "is_box")
     for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
         name = jax.tree_util.keystr((key,), simple=True)
         yield from walk(child, path if is_box else (*path, name))

@@ -1,32 +1,40 @@
 """The checkpoints of `fit`, which know their run: in a folder, or in memory.
 
-Their metadata is `{"history": ..., "run": ..., "progress": ...}`.
+Their metadata is `{"history": ..., "run": ..., "progress": ..., "probe": ...}`.
 """
 
 import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
-from decentjax._trees import PyTree, is_key
+from decentjax._trees import PyTree, is_floating, is_key, widen
 from decentjax.checkpoint._checkpoints import Checkpoints, Restored
-from decentjax.checkpoint._format_1 import comparable_fingerprints, described_as_then, upgrade_fit
 from decentjax.checkpoint._manifest import Manifest, describe, is_of_fit
+from decentjax.checkpoint._old_formats import (
+    comparable_fingerprints,
+    upgrade_fit,
+)
 from decentjax.checkpoint._read import matching_sources, read_into
-from decentjax.checkpoint._settings import warn_of_saved_settings
+from decentjax.checkpoint._settings import with_new_settings
 from decentjax.checkpoint._store import Store
 from decentjax.cluster import from_processes_of
-from decentjax.data import merge_fingerprints, same_data
+from decentjax.data import Dealer, Shard, from_json, merge_fingerprints, same_data, to_json
+from decentjax.transforms import optimizer_names
 from decentjax.workers import Workers, local_row
+
+#: A loss that differs by more than this share is another one.
+_OTHER_LOSS = 0.05
 
 
 def identify(
-    feed: Any, batch_size: Any, sorter: Any, seed: int, workers: Workers
+    feed: Any, batch_size: Any, sorter: Any, seed: int, workers: Workers, optimizer: PyTree
 ) -> dict[str, Any]:
     """What tells a run from another. Refuses processes that disagree on a worker's data."""
     cure = (
@@ -34,13 +42,12 @@ def identify(
         "local_data=True."
     )
     processes = from_processes_of(workers, feed.fingerprints())
-    return {
+    return feed.identity | {
         "damper": None if isinstance(batch_size, int) else type(batch_size).__name__,
         "order": sorter and type(sorter).__name__,
         "seed": seed,
-        "sizes": feed.sizes,
         "data": merge_fingerprints(processes, cure),
-        "stream_batch_size": batch_size if feed.sizes is None else None,
+        "optimizer": optimizer_names(optimizer),
     }
 
 
@@ -53,7 +60,7 @@ class FitCheckpoints(Checkpoints):
         self, directory: str | os.PathLike[str], workers: Workers, run: dict[str, Any], keep: int
     ) -> None:
         super().__init__(directory, workers, keep=keep)
-        self.run = run
+        self.run, self._last_probe = run, None
 
     def restore_run(self, like: PyTree, average: Any) -> tuple[Restored, bool] | None:
         """As `restore`, and whether the checkpoint is of the same workers and data."""
@@ -65,7 +72,57 @@ class FitCheckpoints(Checkpoints):
         if "progress" not in found.metadata:
             state, metadata = upgrade_fit(found.state, found.metadata, is_same, self.run)
             found = found._replace(state=state, metadata=metadata)
+        theirs, ours = found.metadata["run"].get("optimizer"), self.run["optimizer"]
+        if theirs not in (None, ours):
+            if average is None:
+                self._refuse(f"its optimizer has the states {theirs}, and this one {ours}")
+            found = found._replace(state=found.state | {"optimizer": like["optimizer"]})
+        if average is None and not _same_weights(found.state["frozen"], like["frozen"]):
+            self._refuse("it has other frozen weights")
         return found, is_same
+
+    def probe(self, feed: Any, width: int, mean_loss: Callable[[Shard], float]) -> Any:
+        """For a later `require_same_loss`. The batch is made up, so that no data is stored."""
+        if feed.like is None:  # Nothing has been trained since resuming.
+            return self._last_probe
+        probe: Any = {"width": width, "loss": mean_loss(self._made_up(feed.like, width))}
+        try:  # Arrays show their shapes again, but a loader may have no batch left.
+            return probe | {
+                "like": feed.sizes is None and to_json(jax.tree.map(lambda x: x[:0], feed.like))
+            }
+        except TypeError:
+            return None
+
+    def require_same_loss(
+        self, metadata: Any, feed: Any, mean_loss: Callable[[Shard], float]
+    ) -> None:
+        """`mean_loss` is this run's, at the restored parameters."""
+        self._last_probe = probe = metadata.get("probe")
+        if probe is None:
+            return
+        like = from_json(probe["like"]) if feed.like is None else feed.like
+        try:
+            loss = mean_loss(self._made_up(like, probe["width"]))
+        except Exception as error:
+            error.add_note(
+                "This came from trying the loss on a batch like those of the run in "
+                f"{self.directory}. {self._HOW_TO_RESIZE}"
+            )
+            raise
+        if not np.isclose(loss, probe["loss"], _OTHER_LOSS, 1e-6, equal_nan=True):
+            self._refuse(f"its loss is {probe['loss']:.4g} where this one is {loss:.4g}")
+
+    def _made_up(self, like: PyTree, width: int) -> Shard:
+        return Dealer(self.workers, False).made_up(like, width)
+
+    def _refuse(self, difference: str) -> None:
+        raise ValueError(
+            f"The run in {self.directory} is another experiment: {difference}. Use another "
+            f"folder. {self._HOW_TO_RESIZE}"
+        )
+
+    def _reconciled(self, state: PyTree, like: PyTree) -> PyTree:
+        return with_new_settings(state, like)
 
     def _difference(self, saved: Manifest, folder: Store) -> str | None:
         if not is_of_fit(saved):
@@ -85,9 +142,27 @@ class FitCheckpoints(Checkpoints):
         fingerprints = comparable_fingerprints(theirs["data"], ours["data"])
         if theirs["sizes"] != ours["sizes"] or not same_data(*fingerprints):
             return "is of a run whose workers had other data or shards"
-        if theirs["stream_batch_size"] != ours["stream_batch_size"]:
-            return f"is of a run that drew batches of {theirs['stream_batch_size']}"
         return None
+
+
+def _same_weights(first: PyTree, second: PyTree) -> bool:
+    """Up to rounding, since another JAX may compute the same initial weights otherwise."""
+
+    def same(a: jax.Array, b: jax.Array) -> jax.Array:
+        if not is_floating(a):
+            return (a == b).all()
+        tolerance, (a, b) = max(1e-5, 2 * float(jnp.finfo(a.dtype).eps)), widen((a, b))
+        return jnp.isclose(
+            a,
+            b,
+            tolerance,
+            1e-6 * jnp.where(jnp.isfinite(a), abs(a), 0).max(initial=0),
+            equal_nan=True,
+        ).all()
+
+    with jax.set_mesh(None):
+        flags = map(jax.jit(same), jax.tree.leaves(first), jax.tree.leaves(second))
+        return all(flag.addressable_data(0) for flag in flags)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +175,7 @@ class Snapshot:
     @classmethod
     def of(cls, state: PyTree, metadata: Any, position: Any) -> "Snapshot":
         """`position` is that of this process's loader."""
-        manifest = describe(state, len(state["step"])) | described_as_then(state)
+        manifest = describe(state, len(state["step"]))
         manifest |= {"metadata": metadata, "position": position}
         leaves = jax.tree.leaves(state)
         return cls(manifest, [jax.random.key_data(x) if is_key(x) else x for x in leaves])
@@ -118,8 +193,7 @@ class Snapshot:
             return [{i: _copied(self.leaves[i], sharding) for i, sharding in shardings.items()}]
 
         with jax.set_mesh(None):
-            state = read_into(wanted, sources, read, saved, workers)
-        warn_of_saved_settings(state, wanted)
+            state = with_new_settings(read_into(wanted, sources, read, saved, workers), wanted)
         step, positions = int(local_row(state["step"])), [saved["position"]] * jax.process_count()
         return Restored(step, like | state, saved["metadata"], saved["workers"], positions)
 

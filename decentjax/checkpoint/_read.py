@@ -16,7 +16,6 @@ from decentjax._checks import CorruptError
 from decentjax._trees import PyTree, is_key, survives_resizing
 from decentjax.checkpoint import _arrays as arrays
 from decentjax.checkpoint import _checksum as checksum
-from decentjax.checkpoint._format_1 import Source, upgrade
 from decentjax.checkpoint._manifest import (
     Keys,
     Manifest,
@@ -28,6 +27,7 @@ from decentjax.checkpoint._manifest import (
     show,
     stored_shape,
 )
+from decentjax.checkpoint._old_formats import Source, upgrade
 from decentjax.checkpoint._store import Store
 from decentjax.cluster import on_all
 from decentjax.workers import Workers, average_rows, each_array, repeat_rows
@@ -41,12 +41,14 @@ class _Wanted(NamedTuple):
     is_averaged: bool
 
 
-def comparable(saved: Manifest, like: PyTree) -> tuple[Manifest, dict[Keys, Source]]:
+def comparable(
+    saved: Manifest, like: PyTree, wanted: Manifest
+) -> tuple[Manifest, dict[Keys, Source]]:
     """`saved` as today's format would describe it, and where each of its leaves comes from.
 
     Of a checkpoint of `fit`, only the parts in `like` count, so that a `Trainer` can go on from it.
     """
-    upgraded, sources = upgrade(saved, like)
+    upgraded, sources = upgrade(saved, like, wanted)
     if is_of_fit(saved) and isinstance(like, Mapping):
         for field in ("states", "leaves"):
             upgraded = upgraded | {field: [x for x in upgraded[field] if x["path"][0] in like]}
@@ -68,7 +70,7 @@ def matching_sources(
             return False
         return parts is None or any(name in parts for name in path[:1])
 
-    upgraded, sources = comparable(saved, like)
+    upgraded, sources = comparable(saved, like, wanted)
     require_alike(upgraded, wanted, origin, is_read)
     return {path: source for path, source in sources.items() if is_read(path)}
 

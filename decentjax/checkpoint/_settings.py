@@ -1,4 +1,4 @@
-"""Say so when saved state takes the place of a setting."""
+"""Settings that are kept in the state, and so are both saved and given anew."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,15 @@ import numpy as np
 
 from decentjax._checks import warn
 from decentjax._trees import PyTree, declared
-from decentjax.transforms import injected_numbers
+from decentjax.transforms import injected_numbers, with_injected_numbers_of
+
+
+def with_new_settings(saved: PyTree, new: PyTree) -> PyTree:
+    """The state of a run of `fit`, with the settings of the `new` one."""
+    saved = saved | {"optimizer": with_injected_numbers_of(new["optimizer"], saved["optimizer"])}
+    if saved.get("damper") is None:
+        return saved
+    return saved | {"damper": saved["damper"].with_settings_of(new["damper"])}
 
 
 def warn_of_saved_settings(saved: PyTree, new: PyTree) -> None:

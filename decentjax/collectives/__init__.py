@@ -45,6 +45,7 @@ from decentjax.collectives._phases import (
     Phase,
     Turn,
     equations,
+    has_collectives,
     over_phases,
     overlapped,
     overlaps_collectives,

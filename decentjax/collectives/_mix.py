@@ -12,7 +12,7 @@ import optax
 from decentjax._checks import traceable_integer
 from decentjax._trees import PyTree, cast_like, require_floating, widen
 from decentjax.collectives._axis import WORKERS, Axis, AxisName, model_is_sharded, resolve
-from decentjax.collectives._exchange import Inbox, Term, constant, difference, exchange
+from decentjax.collectives._exchange import Inbox, Term, by_row, constant, difference, exchange
 from decentjax.collectives._plan import position
 from decentjax.collectives._scatter import gather_chunks, scatter_mean
 from decentjax.collectives._steady import steady_mean
@@ -135,17 +135,23 @@ def sum_over_links(
 
 
 def neighbor_gather(
-    tree: PyTree, topology: Topology, step: Any = None, *, axis_name: AxisName = WORKERS
+    tree: PyTree,
+    topology: Topology,
+    step: Any = None,
+    *,
+    fill: Any = None,
+    axis_name: AxisName = WORKERS,
 ) -> PyTree:
     """The in-neighbours' values of `tree`, on a new leading axis of `topology.max_degree`.
 
-    Row k is from `topology.in_neighbors(rank, step)[k]`; rows past the last are zeros, which
-    `neighbors(topology, step).mask` tells from data.
+    Row k is from `topology.in_neighbors(rank, step)[k]`.
 
     Args:
       tree: this worker's pytree.
       topology: gives the links. Its weights are not used.
       step: picks the round of a time-varying topology, as in `mix`.
+      fill: the value of the rows past a worker's last neighbour, which `neighbors(...).mask` tells
+        from data. It is required if some worker has fewer than `max_degree` in some round.
       axis_name: the worker axis.
 
     Returns:
@@ -156,7 +162,17 @@ def neighbor_gather(
     [[1, 3], [0, 2], [1, 3], [0, 2]]
     """
     axis, step = axis_for(topology, axis_name), checked_step(step, topology)
-    return exchange(tree, topology, step, axis, lambda inbox: inbox.stacked(topology.max_degree))
+    if fill is None and (_rows(topology)[0] < 0).any():
+        raise ValueError(
+            f"On {topology.name} some workers have fewer than {topology.max_degree} in-neighbours, "
+            "so some rows would hold no data. Say what they hold, as in fill=0, and leave them out "
+            "of a mean with dj.neighbors(topology, step).mask."
+        )
+    rows = exchange(tree, topology, step, axis, lambda inbox: inbox.stacked(topology.max_degree))
+    if fill is None or (isinstance(fill, int) and fill == 0):
+        return rows
+    mask = neighbors(topology, step, axis_name=axis).mask
+    return jax.tree.map(lambda x: jnp.where(by_row(mask, x), x, fill), rows)
 
 
 class Neighbors(NamedTuple):

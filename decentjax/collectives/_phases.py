@@ -145,6 +145,12 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def has_collectives(jaxpr: Any) -> bool:
+    """`pmax` and `pmin` don't count: they also tell `vmap` that a counter is the same for all."""
+    sending = ("psum", "ppermute", "all_gather", "all_to_all", "reduce_scatter", "ragged_all")
+    return any(equation.primitive.name.startswith(sending) for equation in equations(jaxpr))
+
+
 def overlapped(step: Callable[..., Any], *, axis_name: AxisName = WORKERS) -> Callable[..., Any]:
     """Let the exchanges of a periodic or time-varying rule overlap the step's other work.
 

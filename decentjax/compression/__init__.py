@@ -1,7 +1,7 @@
 """What is sent: encode one array into fewer bytes, and decode it."""
 
 from decentjax.compression._blockwise import block_top_k, blockwise
-from decentjax.compression._codec import Codec
+from decentjax.compression._codec import Codec, compression_ratio
 from decentjax.compression._compressor import (
     Compressor,
     as_real,

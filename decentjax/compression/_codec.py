@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from decentjax._packing import Packing
-from decentjax._trees import PyTree
+from decentjax._trees import PyTree, nbytes
 from decentjax.compression._blocks import Blocks, ByBlocks
 from decentjax.compression._compressor import Compressor, as_real, checked_key
 
@@ -66,6 +66,11 @@ class Codec:
         padded = [any(sizes[i] % count for i in group) for group in layout.groups]
         new = layout.map(zeroed, joined, layout.spread(sizes))
         return [x if pads else old for x, old, pads in zip(new, joined, padded, strict=True)]
+
+
+def compression_ratio(compressor: Compressor, like: PyTree) -> float:
+    """How many times smaller than the tree its message is."""
+    return max(nbytes(like), 1) / max(nbytes(Codec(compressor, _types(like))._payloads), 1)
 
 
 class _ByLeaf(Packing):

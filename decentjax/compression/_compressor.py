@@ -50,7 +50,7 @@ class Compressor(abc.ABC):
     def fidelity(self) -> float:
         """A cautious guess, in (0, 1], at how much of an array one message carries.
 
-        It is `choco`'s default consensus rate. Below 1, going without error feedback warns.
+        It is `choco`'s default consensus rate.
         """
         return 0.1
 

@@ -52,6 +52,13 @@ class DamperState(NamedTuple):
         name = "the damper's baseline (from initial_loss or initial_grad_norm2)"
         return {name: self.memory["baseline"]} if "baseline" in self.memory else {}
 
+    def with_settings_of(self, new: "DamperState") -> "DamperState":
+        # For a run that goes on from this state. It is not public.
+        if (given := new.memory.get("baseline")) is None:
+            return self
+        baseline = jnp.where(given == 0, self.memory["baseline"], given)
+        return self._replace(memory={**self.memory, "baseline": baseline})
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Damper(abc.ABC):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decentjax._trees import PyTree, count_examples, is_traced
+from decentjax._trees import PyTree, count_examples, is_floating, is_traced
 from decentjax.data._arrays import as_arrays
 from decentjax.data._fingerprints import fingerprint
 from decentjax.data._shards import checked_shards, interleave, shard_evenly
-from decentjax.workers import Workers, local_row, retyped
+from decentjax.workers import Placement, Workers, local_row, retyped
+
+#: The different examples in a made-up batch.
+_MADE_UP = 8
 
 
 class Share(NamedTuple):
@@ -31,6 +35,10 @@ class Shard(NamedTuple):
 
     pool: PyTree
     share: Share
+
+    def width(self, placement: Placement) -> int:
+        """How many rows each worker has room for, if this is one batch."""
+        return jax.tree.leaves(self.pool)[0].shape[1] // placement.per_group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +72,8 @@ class ArrayFeed:
             shards = shard_evenly(examples, n, seed)
         else:
             shards = checked_shards(shards, examples, n)
-        self._data = data
+        #: Some examples, for their tree, shapes and dtypes.
+        self.like = self._data = data
         self._known = dict(zip(mine if local else range(n), shards, strict=True))
         sizes = np.array([len(shard) for shard in shards])
         if local:
@@ -75,8 +84,11 @@ class ArrayFeed:
         total, longest, places = int(sizes.sum()), int(sizes.max()), interleave(sizes)
         most = None
         if batch_size is not None:
-            most = max(int(np.bincount(own // min(batch_size, total)).max()) for own in places)
+            # A batch may start anywhere, once the last two are evened out or the size has changed.
+            ends = (np.searchsorted(own, own + np.int64(min(batch_size, total))) for own in places)
+            most = max(int((end - np.arange(len(end))).max()) for end in ends)
         self.sizes: list[int] | None = sizes.tolist()
+        self.identity = {"sizes": self.sizes, "stream_batch_size": None}
         self.layout = Layout(total, longest, bool(np.ptp(sizes) <= 1), most)
         width = 1 if self.layout.even else longest
         padded = [np.append(places[r], np.full(longest - sizes[r], total))[:width] for r in mine]
@@ -122,6 +134,19 @@ class Dealer:
             jax.tree.map(lambda leaf: leaf[padded], batch), self._workers.local_ranks
         )
         return Shard(pool, self._share(tuple(map(len, rows)), width, total))
+
+    def made_up(self, like: PyTree, width: int) -> Shard:
+        """A fixed batch of examples shaped as those of `like`. Integers are 0 or 1."""
+
+        def fill(number: int, leaf: np.ndarray) -> np.ndarray:
+            places = np.arange(1.0, 1 + _MADE_UP * math.prod(leaf.shape[1:])) + 1000 * number
+            values = ((places * 0.6180339887) % 1).reshape(_MADE_UP, *leaf.shape[1:])
+            return (values if is_floating(leaf) else values > 0.25).astype(leaf.dtype)
+
+        leaves, structure = jax.tree.flatten(like)
+        batch = jax.tree.unflatten(structure, itertools.starmap(fill, enumerate(leaves)))
+        rows = [(rank * width + np.arange(width)) % _MADE_UP for rank in self._workers.local_ranks]
+        return self.deal(batch, rows, width, width * self._workers.size)
 
     def deal_whole(self, batch: PyTree, step: jax.Array) -> Shard:
         """Deal a user's batch evenly. `step` has a row for each worker."""

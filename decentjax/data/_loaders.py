@@ -1,17 +1,18 @@
 """One pass over a loader, and the position from which another process can go on with it."""
 
-import base64
-import sys
-import warnings
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from decentjax._checks import warn
 from decentjax._trees import PyTree, count_examples
 from decentjax.data._arrays import as_arrays
 from decentjax.data._fingerprints import fingerprint, same_data
+from decentjax.data._generators import random_states, restore_random_states
+from decentjax.data._json import from_json, to_json
 
 #: The methods that get and set a state: Grain's, then those of TorchData and Hugging Face.
 _PROTOCOLS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -19,54 +20,91 @@ _END = object()
 
 
 class Pass:
-    """The batches of `loader` after the first `done`. `position` is an earlier pass's."""
+    """The batches of one epoch of `data`, which is an iterable or a function of the epoch.
 
-    def __init__(self, loader: Any, done: int, position: dict[str, Any] | None) -> None:
-        self._loader, self._ended = loader, False
+    It goes on from an earlier pass's `position`: by the loader's own state, or else by replaying
+    the pass with the same random states. If it `insists`, it refuses a replay that differs.
+    """
+
+    def __init__(
+        self, data: Any, epoch: int, position: dict[str, Any], insists: bool = True
+    ) -> None:
+        self._data, self._ended = data, False
         #: The last batch that was read.
         self.last: PyTree = None
-        position = position or {}
-        self._mark = position.get("mark")
-        restored = restore_state(loader, position.get("loader"))
-        self._batches: Iterator[Any] = iter(loader)
-        if restored or restore_state(self._batches, position.get("iterator")) or not done:
+        self._examples, self._newest = position.get("examples", 0), position.get("newest")
+        if epoch and position.get("random") and getattr(data, "persistent_workers", False):
+            iter(data)  # PyTorch draws one more seed when it starts the workers.
+        restore_random_states(data, position.get("random", {}))
+        #: The random states at the start. After the first batch, only those that it has changed.
+        self._random, self._is_new = random_states(data), True
+        self._loader = data(epoch) if callable(data) else data
+        restored = restore_state(self._loader, position.get("loader"))
+        self._batches: Iterator[Any] = iter(self._loader)
+        if restored or restore_state(self._batches, position.get("iterator")):
             return
-        skipped = 0
-        while skipped < done and (batch := next(self._batches, _END)) is not _END:
-            skipped, self.last = skipped + 1, batch
-        self.last = None if self.last is None else as_arrays(self.last, "batch")
-        if self._mark is not None and (
-            skipped < done or not same_data([self._mark], [self._new_mark()])
-        ):
-            warnings.warn(
-                f"The loader's batch {done} is not the one that it gave before the run was "
-                "resumed. Unless that is random augmentation, it has come back in another order, "
-                "so some examples will be repeated and others missed. Seed it by the epoch, or use "
-                "a loader with get_state or state_dict, such as Grain's.",
-                stacklevel=1,
+        if position.get("skip") and not self._skip(position) and insists:
+            raise ValueError(
+                "The loader has come back with other batches than before the run was resumed, so "
+                "some examples would be repeated and others missed. Seed it by the epoch, or use a "
+                "loader with get_state or state_dict, such as Grain's. If it is new data, or only "
+                "its augmentation is random, pass resize=True."
             )
 
     def read(self) -> PyTree:
         """The next batch, or None."""
         batch = _END if self._ended else next(self._batches, _END)
+        if self._is_new:
+            now, self._is_new = random_states(self._data), False
+            self._random = {name: old for name, old in self._random.items() if old != now[name]}
         if batch is _END:
             self._ended = True
             return None
         self.last = as_arrays(batch, "batch")
-        count_examples(self.last, "batch")
+        self._examples += count_examples(self.last, "batch")
         return self.last
 
     def position(self) -> dict[str, Any]:
         """As JSON."""
         if self._ended:
             return {}
+        if self.last is not None:
+            self._newest = fingerprint(self.last, np.array([_length(self.last) - 1]))
+        position = {"examples": self._examples, "newest": self._newest, "random": self._random}
         for name, owner in (("loader", self._loader), ("iterator", self._batches)):
             if (state := saved_state(owner)) is not None:
-                return {name: state}
-        return {"mark": self._mark if self.last is None else self._new_mark()}
+                return position | {name: state}
+        return position
 
-    def _new_mark(self) -> Any:
-        return fingerprint(self.last, np.arange(len(jax.tree.leaves(self.last)[0])))
+    def next_start(self) -> dict[str, Any]:
+        """The position that the next epoch starts from, which says how it is shuffled."""
+        states = random_states(self._data)
+        lasts = not (callable(self._data) or isinstance(self._data, Iterator))
+        loader = saved_state(self._data) if lasts else None
+        return {"loader": loader, "random": {name: states[name] for name in self._random}}
+
+    def _skip(self, position: dict[str, Any]) -> bool:
+        """Read what was trained on, and tell whether it ends as it did then."""
+        wanted, self._examples = self._examples, 0
+        if not wanted:  # Format 2 counted batches, and marked the last one.
+            is_whole = all(self.read() is not None for _ in range(position["skip"]))
+            if position.get("mark") is None or not is_whole:
+                return position.get("mark") is None
+            mark = fingerprint(self.last, np.arange(_length(self.last)))
+            return same_data([position["mark"]], [mark])
+        while self._examples < wanted:
+            if self.read() is None:
+                return False
+        if extra := self._examples - wanted:  # The batch size has changed.
+            rest = jax.tree.map(lambda x: x[-extra:], self.last)
+            self._batches = itertools.chain([rest], self._batches)
+            self.last, self._examples = jax.tree.map(lambda x: x[:-extra], self.last), wanted
+        newest = fingerprint(self.last, np.array([_length(self.last) - 1]))
+        return same_data([position["newest"]], [newest])
+
+
+def _length(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
 
 
 def _methods(owner: Any) -> tuple[Any, Any] | None:
@@ -80,12 +118,11 @@ def saved_state(owner: Any) -> Any:
     if methods is None:
         return None
     try:
-        return [_encode(methods[0]())]
+        return [to_json(methods[0]())]
     except (TypeError, NotImplementedError) as error:
-        warnings.warn(
+        warn(
             f"The state of {type(owner).__name__} can't be saved ({error}), so a resumed run "
-            "will read the batches that it skips.",
-            stacklevel=1,
+            "will read the batches that it skips."
         )
         return None
 
@@ -93,41 +130,5 @@ def saved_state(owner: Any) -> Any:
 def restore_state(owner: Any, state: Any) -> bool:
     methods = None if state is None else _methods(owner)
     if methods is not None:
-        methods[1](_decode(state[0]))
+        methods[1](from_json(state[0]))
     return methods is not None
-
-
-def _encode(value: Any) -> Any:
-    """Unlike a pickle, this runs no code when it is read."""
-    if isinstance(value, np.generic):
-        return _encode(value.item())
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list):
-        return [_encode(item) for item in value]
-    if type(value) is tuple:
-        return {"tuple": _encode(list(value))}
-    if isinstance(value, dict):
-        return {"dict": [_encode(list(pair)) for pair in value.items()]}
-    if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
-        is_torch = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-        parts = [array.tobytes(), array.dtype.str, list(array.shape)]
-        return {"tensor" if is_torch else "array": _encode(parts)}
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decode(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "bytes":
-        return base64.b64decode(content)
-    parts = _decode(content)
-    if kind in ("tuple", "dict"):
-        return tuple(parts) if kind == "tuple" else dict(parts)
-    array = np.frombuffer(parts[0], parts[1]).reshape(parts[2]).copy()
-    return sys.modules["torch"].from_numpy(array) if kind == "tensor" else array

@@ -13,7 +13,7 @@ from decentjax.cluster import on_all
 from decentjax.damping import Damper
 from decentjax.data._feeds import Dealer, Layout, Shard
 from decentjax.data._fingerprints import fingerprint, merge_fingerprints
-from decentjax.data._loaders import Pass, saved_state
+from decentjax.data._loaders import Pass
 from decentjax.workers import Workers
 
 #: Processes that have to compare their batches do so for this many at once.
@@ -58,24 +58,46 @@ class StreamFeed:
         self.is_whole = not (local or self._compares)
         self._ready: collections.deque[Shard] = collections.deque()
         self._pass: Pass | None = None
-        self._step, self._skips = 0, True
+        self._batch_size, self._step = batch_size, 0
+        self._skips = self._insists = True
+        self.identity = {"sizes": None, "stream_batch_size": batch_size}
         #: This process's place after the last `take`, as JSON.
         self.position: dict[str, Any] | None = None
-        self._saved: dict[str, Any] | None = None
+        self._saved: dict[str, Any] = {}
+        #: A batch, for its tree, shapes and dtypes; None until there has been one.
+        self.like: PyTree = None
         #: Whether the last `take` came to the end of its epoch.
         self.epoch_over = False
 
-    def resume(self, position: dict[str, Any] | None, skips: bool = True) -> None:
-        """Go on from `position`. Unless it `skips`, a loader without a state is there already."""
-        self.position, self._saved, self._skips = position, position, skips
+    def resume(
+        self, positions: list[Any], run: dict[str, Any], resize: bool, is_in_memory: bool
+    ) -> None:
+        """Go on from each process's position in an earlier `run`, which had that `identity`."""
+        batch_size = run.get("stream_batch_size")
+        if len(positions) == jax.process_count():
+            self.position = positions[jax.process_index()]
+        elif positions and self.is_whole:
+            self.position = positions[0]
+        self._saved, self._insists = dict(self.position or {}), not resize
+        if batch_size not in (None, self._batch_size) and self._saved.keys() - {"loader", "random"}:
+            if "examples" not in self._saved and not resize:
+                raise ValueError(
+                    f"This checkpoint needs batch_size={batch_size}, or else resize=True."
+                )
+            # A loader's own state counts batches of the old size.
+            self._saved |= {"loader": None, "iterator": None}
+        # An iterator that is passed again is where the earlier run has left it.
+        self._skips = not (is_in_memory and isinstance(self.data, Iterator))
+        if not self._skips:
+            self._saved.pop("random", None)
 
     def take(
         self, epoch: int, done: int, limit: int, goes_on: bool, interrupted: Callable[[], bool]
     ) -> Iterator[Shard]:
         """Up to `limit` batches after the epoch's first `done`. If it `goes_on`, it reads ahead."""
         if self._pass is None:
-            resumed, self._saved = self._saved, None
-            self._pass, self._step = Pass(self._loader(epoch), done * self._skips, resumed), done
+            position, self._saved = self._saved | {"skip": done * self._skips}, {}
+            self._pass, self._step = Pass(self.data, epoch, position, self._insists), done
         self.epoch_over = False
         for left in range(limit, 0, -1):
             if not (self._ready or self._fill(epoch, min(left, _CHUNK) if self._compares else 1)):
@@ -91,9 +113,6 @@ class StreamFeed:
     def fingerprints(self) -> list[tuple[int, Any]]:
         return []
 
-    def _loader(self, epoch: int) -> Any:
-        return self.data(epoch) if callable(self.data) else self.data
-
     def _fill(self, epoch: int, count: int) -> bool:
         """Put the next batches on the devices, and tell whether there were any."""
         assert self._pass is not None
@@ -107,13 +126,11 @@ class StreamFeed:
         for batch, own, total in zip(batches, rows, totals, strict=True):
             if total:
                 batch = self._padding(epoch) if batch is None else batch
+                self.like = batch
                 self._ready.append(self._dealer.deal(batch, own, self.layout.longest, total))
         self._step += count
         if not self._ready:
-            self._pass, self.epoch_over = None, True
-            # A loader's own state may say how the next epoch is shuffled.
-            lasts = not (callable(self.data) or isinstance(self.data, Iterator))
-            self.position = {"loader": saved_state(self.data)} if lasts else None
+            self.position, self._pass, self.epoch_over = self._pass.next_start(), None, True
         return bool(self._ready)
 
     def _size(self, batch: PyTree) -> int:
@@ -159,7 +176,7 @@ class StreamFeed:
         """Stands in while this process has run out of batches and others have not."""
         assert self._pass is not None
         if self._pass.last is None:
-            self._pass.last = Pass(self._loader(epoch), 0, None).read()
+            self._pass.last = Pass(self.data, epoch, {}).read()
         if self._pass.last is None:
             raise ValueError(f"data gave no batch in epoch {epoch + 1} in this process.")
         return self._pass.last

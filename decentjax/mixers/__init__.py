@@ -7,8 +7,8 @@ from decentjax.mixers._increments import CompressionState, GatheredMean, MeanOfI
 from decentjax.mixers._low_rank import compressed_mean
 from decentjax.mixers._mailboxes import mailboxes
 from decentjax.mixers._mean import exact_mean, hierarchical, mean, require_whole_machines
-from decentjax.mixers._mixer import Mixer, Traits, Wrapper, move
-from decentjax.mixers._needs import Needs, drives_apart
+from decentjax.mixers._mixer import Mixer, Route, Traits, Wrapper, move
+from decentjax.mixers._needs import Needs, require_stable
 from decentjax.mixers._partition import Fragments, merged, only, partition
 from decentjax.mixers._replicas import Replicas
 from decentjax.mixers._round import Mixed, Round

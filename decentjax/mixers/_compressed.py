@@ -24,6 +24,7 @@ from decentjax.compression import (
     Codec,
     Compressor,
     checked_compressor,
+    compression_ratio,
     require_contraction,
     round_key,
 )
@@ -31,7 +32,7 @@ from decentjax.mixers._gossip import Gossip, as_mixer, gossip, link_weights, tra
 from decentjax.mixers._increments import CompressionState
 from decentjax.mixers._low_rank import compressed_mean
 from decentjax.mixers._mean import mean
-from decentjax.mixers._mixer import Mixer, Traits, checked_mixer
+from decentjax.mixers._mixer import Mixer, Route, Traits, checked_mixer
 from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import setting
 from decentjax.topology import Topology
@@ -163,7 +164,7 @@ class CompressedGossip(Mixer):
         if round_.active is not None:
             change = select(round_.active > 0, change, wide_zeros(change))
         codec, message, _ = self._encode(change, round_)
-        heard = neighbor_gather(message, topology, round_.number, axis_name=axis)
+        heard = neighbor_gather(message, topology, round_.number, fill=0, axis_name=axis)
         # Decoded as one array, so that a copy gets the same bits at both ends of its link.
         messages = jax.tree.map(lambda own, rest: jnp.concat([own[None], rest]), message, heard)
         changes = jax.vmap(codec.decode, axis_size=1 + topology.max_degree)(messages)
@@ -173,6 +174,9 @@ class CompressedGossip(Mixer):
         )
         pull = jax.tree.map(lambda p: weighted(weights, p[1:] - p[0]).sum(0), public)
         return copies._replace(public=public), pull
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return [Route(Gossip(self.topology), compression_ratio(self.compressor, params))]
 
 
 class Averaged(NamedTuple):
@@ -230,6 +234,9 @@ class CompressedAverage(Mixer):
 
         value, new = cond(known, from_last, first, round_.axis)
         return Mixed(tree, value=value), Averaged(value, jnp.ones_like(known), new)
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return self._increments.routes(params, workers, number)
 
 
 def compressed_gossip(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from decentjax._checks import integer
 from decentjax._trees import PyTree, cast_like, declared, new_count, select, wide_zeros
 from decentjax.collectives import Axis, Turn, repeat, scheduled, switch
-from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._mixer import Mixer, Route, Traits, Wrapper, checked_mixer
 from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import checked_period
 
@@ -214,6 +214,12 @@ class Every(Wrapper):
         period, (clock, memory) = self.period, self._split(memory)
         return period.due(number, clock) & self.inner.merges(period.rounds(number, clock), memory)
 
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        routes, steps = self.inner.routes(params, workers, number), self.period.steps
+        if callable(steps):
+            steps = jnp.maximum(jnp.round(jnp.asarray(steps(number))), 1).astype(jnp.int32)
+        return routes and [route.slowed(steps) for route in routes]
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Alternating(Wrapper):
@@ -247,6 +253,11 @@ class Alternating(Wrapper):
 
         result, new = scheduled(self.period.due(round_.number), [usual, rare], round_.axis)
         return round_.mixed(tree, result), new
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        # A round of `rare` may send less than the one that it replaces.
+        routes = self.inner.routes(params, workers, number)
+        return routes and [route._replace(steps=2 * route.steps) for route in routes]
 
 
 def every(mixer: Mixer, steps: Any, *, offset: int = 0, delay: int = 0) -> Mixer:

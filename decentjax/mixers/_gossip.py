@@ -25,7 +25,7 @@ from decentjax.collectives import (
 )
 from decentjax.compression import Compressor
 from decentjax.mixers._mean import Hierarchical, Mean
-from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._mixer import Mixer, Route, Traits, Wrapper, checked_mixer
 from decentjax.mixers._round import Mixed, Round
 from decentjax.mixers._settings import setting
 from decentjax.topology import Topology
@@ -62,7 +62,7 @@ def link_weights(who: Mixer, topology: Topology, round_: Round) -> jax.Array | N
                 "symmetric. Use one such as ring(n) or base_graph(n)."
             )
         weights *= (round_.active > 0) * neighbor_gather(
-            round_.active, topology, round_.number, axis_name=axis
+            round_.active, topology, round_.number, fill=0, axis_name=axis
         )
     return weights * jax.vmap(round_.link_works)(links.ranks) if round_.failures else weights
 
@@ -166,6 +166,9 @@ class Clipped(Mixer):
             tree, topology, round_.number, round_.axis, term=clip, weights=weights
         )
         return Mixed(tree, shift=with_surplus(shift, tree, topology, round_)), None
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return None  # A neighbour who lies about its second moments could stall or wreck training.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

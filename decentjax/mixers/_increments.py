@@ -39,11 +39,12 @@ from decentjax.compression import (
     Codec,
     Compressor,
     as_real,
+    compression_ratio,
     require_contraction,
     round_key,
 )
-from decentjax.mixers._mean import machines, require_whole_machines
-from decentjax.mixers._mixer import Mixer, Traits
+from decentjax.mixers._mean import Mean, machines, require_whole_machines
+from decentjax.mixers._mixer import Mixer, Route, Traits
 from decentjax.mixers._round import Mixed, Round
 
 
@@ -85,6 +86,9 @@ class MeanOfIncrements(Mixer, abc.ABC):
         progress = displacement(round_.near, tree)
         progress, memory = self.average(progress, memory, round_.axis, round_.active)
         return Mixed(tree, value=optax.tree.add(round_.near, progress)), memory
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return [Route(Mean(), compression_ratio(self.compressor, params))]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -240,6 +244,10 @@ class GatheredMean(MeanOfIncrements):
         residual = lost(pending, codec.decode_joined(message))
         result, residual = map(codec.split, (result, residual))
         return result, CompressionState(residual, None, draws)
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        # Each worker sends n - 1 messages, where a mean sends 2 (n - 1) / n times the tree.
+        return [Route(Mean(), compression_ratio(self.compressor, params) * 2 / workers)]
 
 
 def lost(exact: PyTree, decoded: PyTree) -> PyTree:

@@ -15,8 +15,8 @@ from decentjax._checks import integer, warn
 from decentjax._trees import PyTree, displacement, select, wide_zeros, widen
 from decentjax.collectives import axis_for, neighbors, require_topology, sum_over_links
 from decentjax.mixers._every import Period
-from decentjax.mixers._gossip import traits_on
-from decentjax.mixers._mixer import Mixer, Traits
+from decentjax.mixers._gossip import Gossip, traits_on
+from decentjax.mixers._mixer import Mixer, Route, Traits
 from decentjax.mixers._round import Mixed, Round
 from decentjax.topology import Topology
 from decentjax.windows import layout, routes
@@ -95,6 +95,9 @@ class Mailboxes(Mixer):
         shift, mail = self.period.run(round_.number, exchange, (wide_zeros(tree), mail), axis)
         return Mixed(tree, shift=shift), mail
 
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return [Route(Gossip(self.links or self.topology)).slowed(self.period.steps)]
+
 
 def _table(name: str, value: Any, n: int, kinds: str, what: str) -> np.ndarray:
     """`value` as [exchange, worker]."""
@@ -167,7 +170,7 @@ def mailboxes(
         if not np.isin(table, (0, 1)).all():
             raise ValueError(f"send says for each worker whether it sends; got {send!r}.")
         if fault := _unwritten(topology, links, table.astype(bool)):
-            warn(f"win_put: with this send, {fault}.")
+            raise ValueError(f"With this send, {fault}. Let every worker send in some round.")
         send = _look_up(table.astype(bool))
     delay, depth = _delays(delay, max_delay, topology.size)
     boxes = layout(topology)

@@ -25,7 +25,7 @@ from decentjax.collectives import (
     weighted_mean,
 )
 from decentjax.compression import Compressor
-from decentjax.mixers._mixer import Mixer, Traits, Wrapper, checked_mixer
+from decentjax.mixers._mixer import Mixer, Route, Traits, Wrapper, checked_mixer
 from decentjax.mixers._round import Mixed, Round
 
 
@@ -166,6 +166,13 @@ class Hierarchical(Wrapper):
 
     def merges(self, number: Any, memory: Any) -> Any:
         return True  # Each machine takes its mean, whatever passes between machines.
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        routes, size = (
+            self.inner.routes(params, workers // self.local_size, number),
+            self.local_size,
+        )
+        return routes and [r._replace(mixer=Hierarchical(r.mixer, size)) for r in routes]
 
 
 def mean() -> Mixer:

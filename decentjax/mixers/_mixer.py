@@ -49,6 +49,22 @@ class Traits(NamedTuple):
     unstated: frozenset[str] = frozenset()
 
 
+class Route(NamedTuple):
+    """An exact form of a mixer, over which a rule shares its optimizer's state."""
+
+    #: It has the same links, but no period, delay, compression or memory.
+    mixer: "Mixer"
+    #: In so many steps, the real mixer sends as much as one round of that does.
+    steps: Any = 1
+    #: The real mixer's period.
+    every: Any = 1
+    #: The paths of the parameters that it is for; None for all.
+    paths: frozenset[Any] | None = None
+
+    def slowed(self, period: Any) -> "Route":
+        return self._replace(steps=period * self.steps, every=period * self.every)
+
+
 class MixerState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     memory: Any
@@ -132,6 +148,12 @@ class Mixer:
             f"compressed can't put its messages through {self!r}. It takes gossip or mean, alone "
             "or inside every, hierarchical, unreliable, partition or a Wrapper."
         )
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        # How to share an optimizer's state; None if there is no safe way. This is not public.
+        traits, has_memory = self.traits, jax.tree.leaves(jax.eval_shape(self.memory, params))
+        is_prompt = traits.every == 1 and not traits.delay
+        return [Route(self)] if traits.exact and is_prompt and not has_memory else None
 
     # For using a mixer on its own. Its state counts the rounds.
 
@@ -244,6 +266,9 @@ class Wrapper(Mixer):
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), inner=self.inner.compressed(compressor, consensus_rate))
         return copy
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        return self.inner.routes(params, workers, number)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.inner!r})"

@@ -12,7 +12,9 @@ from decentjax._checks import warn
 from decentjax.mixers._mixer import Mixer, Traits
 from decentjax.topology import Topology
 
-#: `drives_apart` follows so many steps, and takes a longer period for this one.
+#: The lowest fidelity with which such rules converge.
+_FINE_ENOUGH = 0.9
+#: `_drives_apart` follows so many steps, and takes a longer period for this one.
 _STEPS, _LONGEST_PERIOD = 2000, 100
 
 
@@ -124,7 +126,23 @@ def _check_pushing(name: str, mixer: Mixer) -> None:
             )
 
 
-def drives_apart(traits: Traits, step: Callable[..., tuple[Any, Any]]) -> bool:
+def require_stable(name: str, mixer: Mixer, step: Callable[..., Any] | None, cure: str) -> None:
+    """Refuse a mixer over which a rule with a memory of its moves diverges at any rate.
+
+    `step` is for `_drives_apart`; None if the pair is known to be stable, or a setting is traced.
+    """
+    if mixer.traits.fidelity < _FINE_ENOUGH:
+        raise ValueError(
+            f"{name} feeds the errors of {mixer!r} back into the workers' moves, and diverges. "
+            f"Use a finer compressor, such as blockwise(4). {cure}"
+        )
+    if step is not None and _drives_apart(mixer.traits, step):
+        raise ValueError(
+            f"{name} drives the workers apart over {mixer!r}, however small the rate. {cure}"
+        )
+
+
+def _drives_apart(traits: Traits, step: Callable[..., tuple[Any, Any]]) -> bool:
     """Whether a rule, given no gradients at all, makes a small disagreement grow for ever.
 
     `step(x, kept, shift, every)` is the rule in NumPy, and gives the next `x` and `kept`. A period

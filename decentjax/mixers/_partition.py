@@ -13,7 +13,7 @@ import numpy as np
 from decentjax._checks import integer
 from decentjax._trees import PyTree, Together, wide_zeros
 from decentjax.compression import Compressor
-from decentjax.mixers._mixer import Mixer, Traits, checked_mixer
+from decentjax.mixers._mixer import Mixer, Route, Traits, checked_mixer
 from decentjax.mixers._round import Mixed, Round
 
 
@@ -143,6 +143,16 @@ class Partition(Mixer):
             for label, mixer in self._used.items()
         }
         return Partition(self.mixers | new, self.labels)
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        labels, routes = self._labels(params), []
+        for label, mixer in self._used.items():
+            part = only(params, labels, label)
+            if (own := mixer.routes(part, workers, number)) is None:
+                return None
+            paths = frozenset(path for path, _ in jax.tree.leaves_with_path(part))
+            routes += [r._replace(paths=paths) if r.paths is None else r for r in own]
+        return routes
 
 
 def partition(mixers: Mapping[Any, Mixer | None], labels: Any) -> Mixer:

@@ -1,6 +1,7 @@
 """The mixer of Bagua's low-precision decentralized SGD."""
 
 import dataclasses
+from typing import Any
 
 import optax
 
@@ -14,10 +15,12 @@ from decentjax.collectives import (
 )
 from decentjax.compression import (
     Compressor,
+    compression_ratio,
 )
 from decentjax.mixers._compressed import CompressedGossip, Published
+from decentjax.mixers._gossip import Gossip
 from decentjax.mixers._mean import machines, own_chunk
-from decentjax.mixers._mixer import Mixer, Traits
+from decentjax.mixers._mixer import Mixer, Route, Traits
 from decentjax.mixers._round import Mixed, Round
 from decentjax.topology import Topology, hierarchical
 
@@ -64,3 +67,7 @@ class Replicas(Mixer):
             target = memory.public
         target = target if local_size == 1 else gather_chunks(target, tree, within)
         return Mixed(tree, shift=displacement(tree, target)), memory
+
+    def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
+        exact = Gossip(hierarchical(self.machines, self.local_size))
+        return [Route(exact, compression_ratio(self.compressor, params))]

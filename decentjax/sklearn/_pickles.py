@@ -18,8 +18,10 @@ import numpy as np
 from flax import nnx
 
 from decentjax._trees import is_key
-from decentjax.checkpoint import OLD_STATES, Snapshot
+from decentjax.checkpoint import OLD_LINK, OLD_STATES, Snapshot, described_as_then
+from decentjax.compression import scaled_sign
 from decentjax.training import FitResult
+from decentjax.transforms import by_name
 
 _FORMAT = 3
 _PUBLIC = (
@@ -49,6 +51,8 @@ def load(state: dict[str, Any]) -> dict[str, Any]:
     attributes = _Unpickler(io.BytesIO(state["cloudpickle"]), version).load()
     if version < _FORMAT and "_progress" in attributes:
         attributes["_progress"] = _converted(attributes["_progress"])
+    if version < _FORMAT and attributes["algorithm"] == "scaled_sign":  # Its state is allreduce's.
+        attributes["algorithm"] = functools.partial(by_name, "allreduce", compressor=scaled_sign())
     return attributes
 
 
@@ -106,6 +110,8 @@ class _Unpickler(pickle.Unpickler):
         was_format_1 = self._version == 1 or module == "decentjax.checkpoint._format_1"
         if was_format_1 and name in OLD_STATES:
             return OLD_STATES[name]
+        if name == "LinkState":
+            return OLD_LINK
         if name.partition(".")[0] in _RECORDS:
             return _Record
         if name == "Ending":
@@ -141,6 +147,7 @@ def _converted(progress: Any) -> dict[str, Any]:
     progress_ = {"counts": {"epochs": len(records)}, "sums": [[]]}
     metadata = {"history": records, "run": {"sizes": sizes}, "progress": progress_}
     snapshot = Snapshot.of(jax.tree.map(_own_key, state), metadata, None)
+    snapshot.manifest.update(described_as_then(state))
     plain = plain_result(FitResult(**{"model": None} | result, snapshot=snapshot))
     return vars(progress) | {"network": (module, network["_width"]), "result": plain}
 

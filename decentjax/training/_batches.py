@@ -118,10 +118,9 @@ class Batches:
         cursor = cast_like(cursor._replace(batch_size=wanted, lr_scale=lr_scale), cursor)
         usual = {"first": share.first, "sizes": self.microbatch_sizes, "bound": self.largest_share}
         if layout.examples is None:  # A loader's batch is drawn whole.
-            return cursor, Draw(
-                share.places, share.size, weight=share.places.astype(float), **usual
-            )
-        examples = jnp.minimum(wanted, layout.examples - cursor.position)
+            weight = share.places.astype(float)
+            return cursor, Draw(share.places, share.size, weight=weight, **usual)
+        examples = evened_out(wanted, layout.examples - cursor.position)
         end, most = cursor.position + examples, None
         if layout.even:
             count = share_of(end, share.places[0], n) - cursor.drawn
@@ -129,7 +128,7 @@ class Batches:
             count = jnp.searchsorted(share.places, end, method="scan_unrolled") - cursor.drawn
         if damper is not None:
             most = share_of(examples, 0, n) if layout.even else maximum(count, resolve())
-        last_batch = None if damper else layout.examples % wanted or wanted
+        last_batch = None if damper else (wanted + (layout.examples % wanted or wanted)) // 2
         return cursor, Draw(
             *(examples, count, cursor.drawn, most),
             order=jnp.arange(layout.longest) if self.sorter is None else cursor.sorter.order,
@@ -177,3 +176,8 @@ class Batches:
         sizes = (min(self.microbatch_sizes[0], longest),)
         draw = Draw(self.layout.examples, share.size, first=share.first, sizes=sizes, bound=longest)
         return measurements(names, run_model(draw, names != ["loss"]))
+
+
+def evened_out(wanted: Any, left: Any) -> jax.Array:
+    """A last batch of a few examples would make a full step, so the last two share what is left."""
+    return jnp.where(left <= wanted, left, jnp.minimum(wanted, left - left // 2))

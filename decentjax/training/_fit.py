@@ -101,9 +101,10 @@ def fit(
         by worker and step, and the mask is False for padding. With an NNX model it is
         `loss_fn(model, batch)`, and gets the mask if it has an argument named `mask`, and an
         `nnx.Rngs` if it has one named `rngs`.
-      params: the initial parameters of all workers, or an NNX or Equinox model.
-      tx: a transformation that communicates, such as `dj.allreduce(optax.adam(1e-3))`. It gets
-        each worker's loss as `value=`.
+      params: the initial parameters of all workers, or an NNX or Equinox model. Leaves narrower
+        than float32 are trained through float32 masters.
+      tx: a rule such as `dj.neighbor_average(topology, optimizer)`. A plain optimizer gets
+        `allreduce`. It is passed each worker's loss as `value=`.
       data: a pytree of arrays with a leading example axis. Or, for data that doesn't fit in
         memory, an iterable of batches, or a function of the epoch (from 0) that returns one.
       batch_size: a number or a damper, summed over the workers.
@@ -122,8 +123,8 @@ def fit(
       progress: whether to show a progress bar. By default, on a terminal.
       checkpoint_every: save every so many steps and at the end, instead of at every entry.
       keep: how many of the newest checkpoints stay. They are written in the background.
-      resize: accept a checkpoint of other data, or of another number of workers, whose average
-        it then goes on from. An unfinished epoch starts again.
+      resize: accept a checkpoint of another experiment, or of other data or workers, and go on
+        from its average. An unfinished epoch of arrays starts again.
       resume_from: an earlier result to go on from, with its optimizer, damper and history. The
         data and the number of workers may differ.
       local_data: each process passes only its own workers' data (and `shards` of that).
@@ -153,13 +154,14 @@ def fit(
     loop = _start(given)
     checkpoints = _checkpoints(given, loop)
     if resume_from is not None:
-        resume.from_snapshot(loop, resume_from.snapshot)
+        resume.from_snapshot(loop, resume_from.snapshot, resize)
     if checkpoints is not None:
         resume.from_folder(loop, checkpoints, resize)
     loop.train(list(_hooks(given, checkpoints)))
     state, (whole, model_state) = loop.run.state, loop.average()
     model, history = state["structure"].model(whole, model_state), loop.history.arrays()
-    return FitResult(whole, state["params"], model_state, history, model, resume.snapshot(loop))
+    own = state["structure"].as_given(state["params"])
+    return FitResult(whole, own, model_state, history, model, resume.snapshot(loop))
 
 
 def _checked(given: Any) -> Any:
@@ -176,7 +178,8 @@ def _checked(given: Any) -> Any:
         given.log_every = integer("log_every", every)
     if given.checkpoint_every is not None:
         given.checkpoint_every = integer("checkpoint_every", given.checkpoint_every)
-    if given.checkpoint_dir is None and (given.checkpoint_every is not None or given.resize):
+    resizes_nothing = given.resize and given.resume_from is None
+    if given.checkpoint_dir is None and (given.checkpoint_every is not None or resizes_nothing):
         raise ValueError("checkpoint_every and resize need a checkpoint_dir.")
     if not isinstance(given.batch_size, Damper):
         given.batch_size = integer("batch_size", given.batch_size)
@@ -221,8 +224,8 @@ def _start(given: Any) -> Loop:
 def _checkpoints(given: Any, loop: Loop) -> FitCheckpoints | None:
     if given.checkpoint_dir is None and jax.process_count() == 1:
         return None
-    batches = loop.stretch.batches
-    run = identify(loop.feed, batches.batch_size, batches.sorter, given.seed, loop.workers)
+    batches, state = loop.stretch.batches, loop.run.state["optimizer"]
+    run = identify(loop.feed, batches.batch_size, batches.sorter, given.seed, loop.workers, state)
     if given.checkpoint_dir is None:  # That has compared the processes' data.
         return None
     return FitCheckpoints(given.checkpoint_dir, loop.workers, run, given.keep)

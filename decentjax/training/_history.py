@@ -78,10 +78,8 @@ class History:
                 "its own, where the bytes can't be counted."
             )
         self.records.append(record)
-        self.metrics, self.spread = (
-            metrics or (),
-            record["consensus_distance"] / norm if norm else 0,
-        )
+        self.metrics = metrics or ()
+        self.spread = record["consensus_distance"] / norm if norm else 0
         self.examples, self.dropped, self.sent, self.carried = 0, 0, 0, {}
         return record
 

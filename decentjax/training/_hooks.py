@@ -7,32 +7,22 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from decentjax._checks import warn
 from decentjax._progress import progress_bar
-from decentjax._trees import declared, widen
 from decentjax.checkpoint import FitCheckpoints
 from decentjax.cluster import SigtermNotice, from_processes_of
-from decentjax.collectives import mean
 from decentjax.islands import Island
 from decentjax.training._history import Record
 from decentjax.training._loop import Hook, Loop
 from decentjax.training._resume import stored
 from decentjax.training._stretch import NEVER
-from decentjax.transforms import second_moments, with_schedules_advanced
-from decentjax.workers import keys_for, local_row
+from decentjax.transforms import with_schedules_advanced
+from decentjax.workers import keys_for
 
 #: The workers are far apart past this share of the parameters' norm.
 _FAR_APART = 0.1
-#: Adam's denominators are unequal past this mean relative deviation. On the digits, shuffled shards
-#: gave at most 0.24, and shards by label from 0.33 up. After fewer steps it is mostly noise.
-_UNEQUAL, _ENOUGH_STEPS = 0.3, 100
-_FOR_ADAM = (
-    "share the second moment, as in dj.neighbor_average(topology, dj.share_state(adam, "
-    'dj.mixers.every(dj.mixers.gossip(topology), 8), "nu"))'
-)
 
 
 class StopTraining(Exception):
@@ -228,6 +218,8 @@ class Saving(Periodic):
 
     def _save(self, loop: Loop) -> None:
         state, metadata, position = stored(loop, self.checkpoints.run)
+        width = loop.stretch.batches.microbatch_sizes[-1]
+        metadata["probe"] = self.checkpoints.probe(loop.feed, width, loop.mean_loss)
         self.checkpoints.save(
             loop.step, state, metadata, process_metadata=position, background=True
         )
@@ -249,41 +241,8 @@ class Advice(Hook):
             warn(f"{loop.source} has done all {total} {unit}, so fit returns it. {cure}")
             loop.is_stopped = True
         yield
-        if done < total:
-            _warn_of_ending(loop)
-
-
-def _warn_of_ending(loop: Loop) -> None:
-    state = loop.run.state["optimizer"]
-    # An optimizer behind a tracker or a penalty sees more than its own gradient, and has no bias.
-    is_local = declared(state, "mixes_parameters") and not declared(state, "corrects_gradients")
-    if held := max(local_row(declared(state, "unfinished_steps")), default=0):
-        warn(
-            f"The run ended inside a window of dj.accumulate, so the last {held} of its "
-            f"{loop.step} steps have not been applied. Make the steps a multiple of the window, "
-            "or use microbatch_size and a larger batch."
-        )
-    if loop.history.spread > _FAR_APART:
-        warn(
-            f"The workers ended far apart ({loop.history.spread:.0%} of the parameters' norm), so "
-            "their average may be a poor model. tx must communicate: wrap the optimizer, as in "
-            "dj.neighbor_average(topology, optimizer), or add dj.consensus_penalty to a chain. "
-            "If it does, mix more often or lower the learning rate. With Adam on data that "
-            f"differ, also {_FOR_ADAM}."
-        )
-    elif is_local and loop.step >= _ENOUGH_STEPS and (moments := second_moments(state)):
-        deviation = local_row(loop.workers.map(_deviation)(moments))
-        if deviation > _UNEQUAL:
+        if done < total and loop.history.spread > _FAR_APART:
             warn(
-                f"The workers' second moments differ (their roots by {deviation:.0%}), so each "
-                "scales its gradient otherwise, and they agree on a biased model. Their data "
-                f"probably differ. With Adam, {_FOR_ADAM}."
+                f"The workers ended far apart ({loop.history.spread:.0%} of the parameters' norm), "
+                "so their average may be a poor model. Mix more often, or lower the learning rate."
             )
-
-
-def _deviation(moments: list[jax.Array]) -> jax.Array:
-    """How far the roots of a worker's second moments are from the workers' mean, relative to it."""
-    roots = [jnp.sqrt(abs(x)) for x in widen(moments)]
-    usual = mean(roots)
-    distance = sum(abs(x - y).sum() for x, y in zip(roots, usual, strict=True))
-    return mean(distance) / sum(x.sum() for x in usual)

@@ -10,21 +10,14 @@ import jax
 import numpy as np
 
 from decentjax._checks import warn
-from decentjax._trees import PyTree, nbytes
+from decentjax._trees import PyTree, declared, nbytes
 from decentjax.cluster import from_processes_of
 from decentjax.data import Shard
 from decentjax.training._history import History
 from decentjax.training._model import State
 from decentjax.training._step import averaged, per_worker
 from decentjax.training._stretch import NEVER, Counts, Run, Stretch
-from decentjax.workers import (
-    Compiled,
-    Queue,
-    Workers,
-    compiled_for_each,
-    local_row,
-    with_auto_mesh,
-)
+from decentjax.workers import Compiled, Queue, Workers, compiled_for_each, local_row, with_auto_mesh
 
 #: The host takes over about this often, to draw progress and to notice signals.
 _SECONDS_A_STRETCH = 1.0
@@ -64,6 +57,8 @@ class _Programs:
         self.outlined = Compiled(stretch.outlined, placement)
         self.stretch = Compiled(stretch, placement, donate_argnums=[0])
         self.one_step = Compiled(stretch.one_step, placement, donate_argnums=[0])
+        self.close_windows = Compiled(stretch.close_windows, placement, donate_argnums=[0])
+        self.losses = Compiled(stretch.losses, placement)
         self.start = compiled_for_each(stretch.start, placement)
         self.next_epoch = compiled_for_each(stretch.next_epoch, placement)
         self.take_counts = compiled_for_each(stretch.take_counts, placement)
@@ -119,6 +114,8 @@ class Loop:
             while not self.is_over and (limit := self._steps_until_due(hooks)):
                 self._advance(limit)
                 for hook in hooks:
+                    if self.is_over:  # A callback may end the run too, but SIGTERM only pauses it.
+                        self.close_windows()
                     hook.after(self)
                 self.previous_step = self.step
 
@@ -145,6 +142,15 @@ class Loop:
         speed = self._timed[0] / self._timed[1] if self.length.unit == "steps" else None
         self.history.add(local_row(figures), self.step, self.workers.size, speed)
         self._timed[:] = 0
+
+    def close_windows(self) -> None:
+        if any(local_row(declared(self.run.state["optimizer"], "unfinished_steps"))):
+            run = jax.block_until_ready(self._programs.close_windows(self._per_worker()))
+            self.run = run._replace(state=self.run.state | run.state)
+
+    def mean_loss(self, shard: Shard) -> float:
+        state, frozen = per_worker(self.run.state), self.run.state["frozen"].tree
+        return float(self.workers.gather(self._programs.losses(state, shard, frozen)).mean())
 
     def average(self) -> tuple[PyTree, PyTree]:
         """The whole parameters and the model's state, with the axis types of the loss."""

@@ -20,9 +20,9 @@ _TAKEN = {
 class Loss(NamedTuple):
     """Losses with weights, such as one a token and zero for padding.
 
-    The objective is `sum(weights * values) / sum(weights)`, over all microbatches. Under
-    `allreduce` the sums run over all workers too. Under other rules each worker divides by its
-    own sum, so that a step without an exchange stays without one.
+    The objective is `sum(weights * values) / sum(weights)`, over all microbatches and workers.
+    Under a rule that doesn't average gradients, workers divide by the usual weight of a batch,
+    which they measure now and then on a step that sends anyway.
 
     Attributes:
       values: losses, of shape `(examples, ...)`.

@@ -32,6 +32,8 @@ class Structure:
     nnx: NnxModel | None = dataclasses.field(compare=False)
     #: How each leaf of `(params, frozen, model_state)` is sharded within a worker.
     specs: tuple[Any, ...] = ()
+    #: For each trained leaf, the dtype that it came in, if the state holds a float32 master of it.
+    given_dtypes: tuple[str | None, ...] = ()
     #: Tells an island that the state around this has a row for each worker.
     has_worker_axis = True
 
@@ -39,8 +41,13 @@ class Structure:
         trained, frozen = map(self.roles.count, (_TRAINED, _FROZEN))
         return f"Structure({trained} trained and {frozen} frozen leaves)"
 
+    def as_given(self, params: PyTree) -> PyTree:
+        dtypes = iter(self.given_dtypes)
+        return jax.tree.map(lambda x: x.astype(dtype) if (dtype := next(dtypes)) else x, params)
+
     def whole(self, params: PyTree, frozen: PyTree) -> PyTree:
-        parts = [iter(part) for part in (*map(jax.tree.leaves, (params, frozen)), self.constants)]
+        arrays = map(jax.tree.leaves, (self.as_given(params), frozen))
+        parts = [iter(part) for part in (*arrays, self.constants)]
         return self.treedef.unflatten(next(parts[role]) for role in self.roles)
 
     def model(self, whole: PyTree, model_state: PyTree, evaluating: bool = False) -> Any:
@@ -65,12 +72,13 @@ class Structure:
 class State(TypedDict, total=False):
     """The state of a `Trainer`, and of a run of `fit` or `sweep`."""
 
-    #: The trained leaves, with None for the others. This and the next four have a row a worker.
+    #: The trained leaves, with None for the others. This and the next five have a row a worker.
     params: PyTree
     model_state: PyTree
     optimizer: Any
     key: jax.Array
     step: jax.Array
+    usual_weight: Any
     #: The other leaves. This and the next never change, so a compiled step doesn't return them.
     frozen: Shared
     structure: Structure
@@ -80,11 +88,14 @@ def placed(state: State, workers: Workers) -> State:
     """What `split` gave, on the devices."""
     params, frozen, model_state = parts = state["params"], state["frozen"], state["model_state"]
     specs = tuple(jax.P(*workers.placement.model_spec(leaf)) for leaf in jax.tree.leaves(parts))
+    params = workers.replicate(params)
+    # A narrow leaf would round small updates away, so a float32 master takes them.
+    dtypes = tuple(x.dtype.name if x.itemsize < 4 else None for x in jax.tree.leaves(params))
     return State(
-        params=workers.replicate(params),
+        params=jax.tree.map(lambda x: x.astype("float32") if x.itemsize < 4 else x, params),
         frozen=workers.placement.share(frozen),
         model_state=workers.replicate(model_state),
-        structure=dataclasses.replace(state["structure"], specs=specs),
+        structure=dataclasses.replace(state["structure"], specs=specs, given_dtypes=dtypes),
     )
 
 

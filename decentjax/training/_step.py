@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._trees import PyTree, all_finite, cast_like, declared, on_cpus, select
+from decentjax._trees import PyTree, all_finite, cast_like, declared, new_count, on_cpus, select
 from decentjax.collectives import resolve
 from decentjax.training._gradients import Accumulator, Draw, Gradients
 from decentjax.training._model import State, Structure
-from decentjax.transforms import checked_optimizer
+from decentjax.transforms import UsualWeight, checked_optimizer, complete_update
 from decentjax.workers import Placement, Regions, Traced, Workers, trace_step
 
 
@@ -26,16 +26,8 @@ def averaged(state: State, workers: Workers) -> tuple[PyTree, PyTree]:
 
 
 def per_worker(state: Any) -> Any:
-    return {part: state[part] for part in ("params", "model_state", "optimizer", "key", "step")}
-
-
-class Info(NamedTuple):
-    """What a step found on one worker."""
-
-    #: With a loss and a weight of zero, if the gradient was dropped.
-    batch: Gradients
-    #: How many examples that lost.
-    dropped: jax.Array
+    parts = "params", "model_state", "optimizer", "key", "step", "usual_weight"
+    return {part: state[part] for part in parts}
 
 
 def check_arguments(loss_fn: Any, *txs: Any) -> None:
@@ -58,16 +50,19 @@ class Step:
 
     def start(self, params: PyTree, key: jax.Array) -> State:
         """The parts of one worker's first state that aren't the model's own."""
-        optimizer = self.tx.init(params)
-        optimizer = cast_like(optimizer, optimizer)  # The first step would change weak types.
-        return State(optimizer=optimizer, key=jax.random.split(key)[0], step=jnp.zeros((), "int32"))
+        first = State(optimizer=self.tx.init(params), key=jax.random.split(key)[0])
+        first |= State(step=new_count(), usual_weight=UsualWeight.unknown())
+        return cast_like(first, first)  # The first step would change weak types.
 
     def __call__(
         self, regions: Regions, state: State, draw: Draw, extra: Any
-    ) -> tuple[State, Info]:
-        """Train on the examples of `draw`. `extra` are more arguments for `tx.update`."""
+    ) -> tuple[State, Gradients, jax.Array]:
+        """Train on the examples of `draw`. `extra` are more arguments for `tx.update`.
+
+        It also returns the gradient, and how many examples were lost if that was dropped.
+        """
         batch = regions.compute(self.gradients, state, draw)
-        return regions.exchange(self._update, state, batch, draw.weight, extra)
+        return regions.exchange(self._update, state, batch, (draw.batch_size, draw.weight), extra)
 
     def trace(
         self, body: Callable[..., Any], own: Sequence[Any], pool: PyTree, frozen: PyTree
@@ -111,30 +106,32 @@ class Step:
         return accumulate(state["params"], regions.pooled, draw, state["model_state"], key)
 
     def _update(
-        self, _: Regions, state: State, batch: Gradients, weight: Any, extra: dict[str, Any]
-    ) -> tuple[State, Info]:
-        # JAX's gradient for a complex parameter is the conjugate of the steepest ascent.
-        grads, dropped = jax.tree.map(jnp.conj, batch.grads), jnp.zeros((), jnp.int32)
+        self, _: Regions, state: State, batch: Gradients, drawn: Any, extra: dict[str, Any]
+    ) -> tuple[State, Gradients, jax.Array]:
+        dropped = jnp.zeros((), jnp.int32)
         if declared(state["optimizer"], "drops_nonfinite"):
-            good = all_finite(grads)
+            good = all_finite(batch.grads)
             sums = {"loss": batch.loss, "weight": batch.weight, "metrics": batch.metrics}
             sums = jax.tree.map(lambda x: jnp.where(good, x, 0), sums)
             model_state = select(good, batch.model_state, state["model_state"])
             batch = dataclasses.replace(batch, model_state=model_state, **sums)
             dropped = jnp.where(good, 0, batch.count)
-        if batch.weight is not None:
-            extra = {"loss_weight": batch.weight} | extra
-        elif weight is not None and declared(state["optimizer"], "unfinished_steps"):
-            extra = {"loss_weight": weight} | extra
         if self.passes_value:
             extra = {"value": batch.loss} | extra
-        updates, optimizer = optax.with_extra_args_support(self.tx).update(
-            grads, state["optimizer"], state["params"], **extra
-        )
+        updates, optimizer, usual = complete_update(self.tx, batch, drawn, state, extra)
         new = state | State(
             params=optax.apply_updates(state["params"], updates),
             model_state=batch.model_state,
             optimizer=optimizer,
             step=state["step"] + 1,
+            usual_weight=usual,
         )
-        return cast_like(new, state), Info(batch, dropped)
+        return cast_like(new, state), batch, dropped
+
+    def close_windows(self, _: Regions, state: State, loss: Any, extra: dict[str, Any]) -> State:
+        """Apply the gradients that `dj.accumulate` still holds. That counts as no step."""
+        params, tx = state["params"], optax.with_extra_args_support(self.tx)
+        extra = extra | {"close_window": True} | ({"value": loss} if self.passes_value else {})
+        updates, new = tx.update(optax.tree.zeros_like(params), state["optimizer"], params, **extra)
+        params = optax.apply_updates(params, updates)
+        return cast_like(state | State(params=params, optimizer=new), state)

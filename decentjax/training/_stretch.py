@@ -22,8 +22,9 @@ from decentjax.collectives import (
 from decentjax.damping import scales_by_damper
 from decentjax.data import Shard, Share
 from decentjax.training._batches import Batches, Cursor
+from decentjax.training._gradients import Draw
 from decentjax.training._model import State
-from decentjax.training._step import Info, Step
+from decentjax.training._step import Step
 from decentjax.workers import Regions, Traced
 
 #: The `bad_step` of a worker that has had none.
@@ -55,6 +56,7 @@ class Tally(NamedTuple):
     dropped: Any
     sent: Any
     bad_step: Any
+    last_loss: Any
     #: None until `Stretch.outlined` has made room in `sums`.
     outline: Any = None
 
@@ -76,6 +78,10 @@ class Run(NamedTuple):
     state: State
     cursor: Cursor
     tally: Tally
+
+
+def _extra(state: State, cursor: Cursor) -> dict[str, Any]:
+    return {"lr_scale": cursor.lr_scale} if scales_by_damper(state["optimizer"]) else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +114,7 @@ class Stretch:
             tally.dropped + own["dropped"],
             tally.sent if sent is None else jax.vmap(add_counts)(tally.sent, sent),
             jnp.minimum(tally.bad_step, own["bad_step"]),
+            own["loss"],
             tally.outline,
         )
         return Run(state, cursor, cast_like(tally, run.tally)), own["loss_sum"]
@@ -122,6 +129,26 @@ class Stretch:
             sums=sums, outline=Outline(names, sent is not None, explicit.value != ())
         )
 
+    def close_windows(self, run: Run) -> Run:
+        def body(step: Step, regions: Regions, *own: Any) -> State:
+            return regions.exchange(step.close_windows, *own)
+
+        tally, own = run.tally, (run.state, run.tally.last_loss, _extra(run.state, run.cursor))
+        state, sent, _ = self.step.trace(body, own, None, None)
+        sent = tally.sent if sent is None else jax.vmap(add_counts)(tally.sent, sent)
+        return Run(state, run.cursor, tally._replace(sent=sent))
+
+    def losses(self, state: State, shard: Shard, frozen: PyTree) -> jax.Array:
+        """Each worker's loss on a batch that fills its pool."""
+        width = shard.width(self.step.placement)
+
+        def body(step: Step, regions: Regions, state: State, share: Share) -> jax.Array:
+            draw = Draw(share.places, share.size, first=share.first, sizes=(width,), bound=width)
+            forward = functools.partial(step.gradients, differentiate=False)
+            return regions.compute(forward, state, draw).loss
+
+        return self.step.trace(body, (state, shard.share), shard.pool, frozen).result
+
     @functools.cached_property
     def _traced(self) -> Any:
         """One step, jitted so that `outlined` and the step itself share one trace."""
@@ -133,19 +160,19 @@ class Stretch:
 
     def _body(self, step: Step, regions: Regions, state: State, cursor: Cursor, share: Any) -> Any:
         cursor, draw = regions.compute(self._draw, state, cursor, share)
-        extra = {"lr_scale": cursor.lr_scale} if scales_by_damper(state["optimizer"]) else {}
-        state, info = step(regions, state, draw, extra)
-        return state, *regions.compute(self._after, state, cursor, share, draw.batch_size, info)
+        state, batch, dropped = step(regions, state, draw, _extra(state, cursor))
+        cursor, own = regions.compute(self._after, state, cursor, share, draw.batch_size, batch)
+        return state, cursor, own | {"dropped": dropped}
 
     def _draw(self, regions: Regions, state: State, cursor: Cursor, share: Share) -> Any:
         run_model = functools.partial(self.step.gradients, regions, state)
         return self.batches.draw(cursor, share, run_model)
 
     def _after(
-        self, regions: Regions, state: State, cursor: Cursor, share: Share, size: Any, info: Info
+        self, regions: Regions, state: State, cursor: Cursor, share: Share, size: Any, batch: Any
     ) -> tuple[Cursor, dict[str, Any]]:
         """The new cursor, and what the step adds to the tally."""
-        batch, run_model = info.batch, functools.partial(self.step.gradients, regions, state)
+        run_model = functools.partial(self.step.gradients, regions, state)
         bad_step: Any = NEVER
         if not declared(state["optimizer"], "drops_nonfinite"):
             grads = jax.tree.leaves(batch.grads)
@@ -154,10 +181,10 @@ class Stretch:
             bad_step = jnp.where(all_finite(checked), NEVER, state["step"])
         weight = size / resolve().size if batch.weight is None else batch.weight
         return self.batches.advance(cursor, share, run_model, size, batch), {
+            "loss": batch.loss,
             "loss_sum": batch.loss * weight,
             "weight": batch.weight,
             "metrics": jax.tree.map(lambda value: value * batch.weight, batch.metrics),
-            "dropped": info.dropped,
             "bad_step": bad_step,
         }
 
@@ -167,7 +194,7 @@ class Stretch:
         """Without the model's own parts of the state."""
         bad_step = jnp.where(all_finite(params), NEVER, 0).astype(jnp.int32)
         counts = jnp.zeros((), jnp.int32), jnp.zeros(2, jnp.int32), bad_step
-        tally = Tally(jnp.zeros((), float), jnp.zeros(0, float), *counts)
+        tally = Tally(jnp.zeros((), float), jnp.zeros(0, float), *counts, jnp.zeros((), float))
         return Run(self.step.start(params, key), self.batches.start(params, key, share), tally)
 
     def next_epoch(self, cursor: Cursor, tally: Tally, share: Share) -> tuple[Cursor, Tally]:
@@ -200,4 +227,5 @@ class Stretch:
         }
         if self.batches.damper is not None:
             figures["lr_scale"] = run.cursor.lr_scale
-        return optax.tree.zeros_like(tally)._replace(bad_step=tally.bad_step), figures
+        kept = {"bad_step": tally.bad_step, "last_loss": tally.last_loss}
+        return optax.tree.zeros_like(tally)._replace(**kept), figures

@@ -16,7 +16,7 @@ import optax
 
 from decentjax._checks import choice, integer
 from decentjax._progress import progress_bar
-from decentjax._trees import PyTree, nbytes, select
+from decentjax._trees import PyTree, declared, nbytes, select
 from decentjax.collectives import largest_under_vmap
 from decentjax.damping import Damper, require_damper_scaling
 from decentjax.data import ArrayFeed, Shard, is_stream
@@ -319,6 +319,8 @@ class _SideBySide:
 
         run = first._replace(tally=stretch.outlined(first, shard, frozen))
         run, _, examples = jax.lax.while_loop(lambda c: c[1] > 0, to_end_of_epoch, (run, length, 0))
+        if declared(run.state["optimizer"], "unfinished_steps"):
+            run = select(run.state["step"][0] == sum(self.lengths), stretch.close_windows(run), run)
         tally, counts = self._each(stretch.take_counts)(run)
         _, figures = self._each(stretch.take_sums)(run._replace(tally=tally))
         metrics = self._evaluated(start.model | run.state | {"structure": stretch.step.structure})

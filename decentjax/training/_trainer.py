@@ -14,12 +14,7 @@ from decentjax._trees import PyTree, lists_to_arrays
 from decentjax.data import Dealer, Shard, Share
 from decentjax.training._gradients import Draw, microbatch_sizes
 from decentjax.training._model import State, Structure, placed, split
-from decentjax.training._step import (
-    Step,
-    averaged,
-    check_arguments,
-    per_worker,
-)
+from decentjax.training._step import Step, averaged, check_arguments, per_worker
 from decentjax.workers import (
     Mapped,
     Queue,
@@ -35,13 +30,13 @@ from decentjax.workers import (
 class Trainer:
     """Trains a model on all workers, one batch at a time.
 
-    Its state is a dict, and a pytree. `params` (the trained leaves), `model_state`, `optimizer`,
-    `key` and `step` have a leading axis of workers. `frozen` has none, and `structure` no leaves.
+    Its state is a dict, and a pytree. `params` (the trained leaves, in at least float32),
+    `model_state`, `optimizer`, `key`, `step` and `usual_weight` have a leading axis of workers.
+    `frozen` has none, and `structure` no leaves.
 
     Args:
       loss_fn: as for `fit`: it returns one loss an example, or a `Loss`.
-      tx: a transformation that communicates, such as `dj.allreduce(optax.adam(1e-3))`. It gets
-        each worker's loss as `value=`.
+      tx: as for `fit`.
       workers: a number or a `Workers`. By default one a device.
       trainable: True or False for each leaf (or subtree) of the parameters, a function of them that
         gives that, or an NNX filter. The other leaves are held once a device, may have any dtype,
@@ -142,14 +137,14 @@ class Trainer:
         n = self.workers.size
         extra = jax.tree.map(lambda x: x if x.ndim else jnp.full(n, x), extra)
         require_leading_axis(extra, n, "Trainer.step, for an extra argument,")
-        width = jax.tree.leaves(shard.pool)[0].shape[1] // self.workers.placement.per_group
+        width = shard.width(self.workers.placement)
         sizes = tuple(min(size, width) for size in self._sizes or [width])
 
         def body(step: Step, regions: Regions, state: State, share: Share, extra: Any) -> Any:
             weight = share.places.astype(float) / n
             draw = Draw(share.places, share.size, first=share.first, weight=weight)
             draw = dataclasses.replace(draw, sizes=sizes, bound=width, may_be_empty=width == 1)
-            state, (batch, dropped) = step(regions, state, draw, extra)
+            state, batch, dropped = step(regions, state, draw, extra)
             weight = jnp.where(dropped > 0, 0, weight) if batch.weight is None else batch.weight
             return state, {"loss": batch.loss, "weight": weight, **(batch.metrics or {})}
 

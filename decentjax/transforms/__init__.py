@@ -5,6 +5,7 @@ from decentjax.transforms._adam import accum_adam, share_state
 from decentjax.transforms._allreduce import allreduce
 from decentjax.transforms._bagua import bytegrad, decentralized, low_precision_decentralized
 from decentjax.transforms._choco import choco
+from decentjax.transforms._completing import UsualWeight, complete_update
 from decentjax.transforms._decoupled import decoupled_momentum
 from decentjax.transforms._diffusion import exact_diffusion
 from decentjax.transforms._diloco import noloco, sparse_loco, streaming_diloco
@@ -14,7 +15,8 @@ from decentjax.transforms._nonfinite import drop_nonfinite
 from decentjax.transforms._optax_states import (
     injected_numbers,
     normalises,
-    second_moments,
+    optimizer_names,
+    with_injected_numbers_of,
     with_schedules_advanced,
 )
 from decentjax.transforms._push import push_diging, push_sum

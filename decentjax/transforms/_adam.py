@@ -30,6 +30,7 @@ from decentjax.mixers import (
 from decentjax.topology import Topology
 from decentjax.transforms._qadam import checked_decay
 from decentjax.transforms._rule import Mix, rule
+from decentjax.transforms._sharing import kept_local
 from decentjax.transforms._transformation import (
     Optimizer,
     Transformation,
@@ -43,18 +44,24 @@ class ShareState(NamedTuple):
     inner: optax.OptState
     mixer: Any
 
+    @property
+    def replaces_sharing(self) -> bool:
+        return True
+
 
 def share_state(
     optimizer: Optimizer,
-    mixer: Mixer | Topology,
-    fields: str | Sequence[str],
+    mixer: Mixer | Topology | None,
+    fields: str | Sequence[str] = (),
     *,
     axis_name: AxisName = WORKERS,
 ) -> Transformation:
     """`optimizer`, with some fields of its state mixed after each of its steps.
 
-    With Adam on data that differ, share "nu" about every 8 steps: otherwise each worker scales its
-    gradient otherwise, and they agree on a biased model.
+    A rule around an optimizer shares its second moments, and any copies of the parameters, by
+    itself: otherwise workers whose data differ agree on a biased model. That takes at most an
+    eighth more bytes. Any `share_state` inside the rule replaces it, and
+    `share_state(optimizer, None)` keeps all the state local, as the papers do.
 
     Inside `local_sgd`, with a longer period for each of Adam's moments, this is DES-LOC. (We could
     not check that against the paper's text.)
@@ -62,6 +69,7 @@ def share_state(
     Args:
       optimizer: any optax optimizer.
       mixer: a topology, or a mixer that is exact and undelayed: another could make `nu` negative.
+        None shares nothing.
       fields: names of fields at any depth of the state, such as Adam's "nu".
       axis_name: the worker axis.
 
@@ -75,6 +83,8 @@ def share_state(
     Iacob et al., "DES-LOC: Desynced Low Communication Adaptive Optimizers for Training Foundation
     Models", 2025. https://arxiv.org/abs/2505.22549
     """
+    if mixer is None:
+        return kept_local(optimizer)
     inner, names = inner_optimizer(optimizer), {fields} if isinstance(fields, str) else set(fields)
 
     def shared(state: PyTree) -> tuple[list[Any], PyTree]:

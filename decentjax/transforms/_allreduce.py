@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._checks import integer, warn
-from decentjax._trees import PyTree, cast_like, widen
+from decentjax._checks import integer
+from decentjax._trees import PyTree, cast_like, declared, widen
 from decentjax.collectives import WORKERS, Axis, AxisName, unmetered, weighted_mean
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.mixers import (
@@ -17,6 +17,7 @@ from decentjax.mixers import (
     Round,
     compressed_mean,
     exact_mean,
+    mean,
 )
 from decentjax.transforms._transformation import (
     Body,
@@ -33,6 +34,14 @@ class AllreduceState(NamedTuple):
     #: None for the exact mean.
     compression: Any
     optimizer: optax.OptState
+
+    @property
+    def averages_gradients(self) -> bool:
+        return True
+
+    @property
+    def is_link(self) -> bool:
+        return isinstance(self.optimizer, optax.EmptyState)
 
 
 def loss_weight(extra: dict[str, Any]) -> jax.Array | None:
@@ -96,6 +105,8 @@ def mean_of_gradients(
         grads: PyTree, state: AllreduceState, params: PyTree, axis: Axis, extra: dict[str, Any]
     ) -> tuple[PyTree, AllreduceState]:
         weight, compression = worker_weight(name, axis, extra), None
+        if optimizer is None and (on_link := extra.get("on_link")) is not None:
+            on_link(estimate or mean())
         exact = functools.partial(exact_mean, axis=axis, local_size=local_size)
         # An optimizer that saw each worker's own loss would split the workers.
         shared = {key: extra[key] for key in ("value", "grad") if extra.get(key) is not None}
@@ -108,6 +119,8 @@ def mean_of_gradients(
             reduced = reduced if average else optax.tree.scale(axis.size, reduced)
             reduced = cast_like(reduced, promoted(grads, gradient_like(params)))
             shared = weighted_mean(shared, weight, axis, exact) if shared else {}
+        if weight is not None and declared(state.optimizer, "unfinished_steps"):
+            shared["loss_weight"] = exact(weight)  # A window must weigh this step alike on all.
         if extra.get("value_fn") is not None:
             shared["value_fn"] = _shared_objective(extra["value_fn"], weight, axis)
         updates, optimizer_state = inner.update(reduced, state.optimizer, params, **extra | shared)
@@ -141,6 +154,7 @@ def allreduce(
       compressor: one of `dj.compression`'s, or None for the exact mean.
       error_feedback: add what both compressions lost to the next gradient. The state then differs
         from worker to worker, and worker j's own chunk j, which it doesn't send, goes in exactly.
+        Turn it off only for an unbiased compressor, or one of 8 bits or more.
       gather: compress once only, and send that message to each of the others: n / 2 times the
         bytes, but no second residual that makes gradients later still. On data that are alike,
         coarse compressors want that, and momentum before them:
@@ -164,13 +178,7 @@ def allreduce(
         raise ValueError("gather=True needs a compressor, and can't be combined with local_size.")
     estimate: MeanOfIncrements | None = None
     if compressor is not None:
-        if checked_compressor(compressor).fidelity < 1 and not (
-            error_feedback or compressor.expands
-        ):
-            warn(
-                f"allreduce: {compressor!r} loses much of each gradient, so training may stall or "
-                "diverge without error feedback. Pass error_feedback=True."
-            )
+        checked_compressor(compressor)
         if gather:
             estimate = GatheredMean(compressor, decay=float(bool(error_feedback)))
         else:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from decentjax._checks import warn
 from decentjax._trees import PyTree, wide_zeros, widen
 from decentjax.collectives import WORKERS, AxisName
-from decentjax.mixers import Mixer, Needs, as_mixer, drives_apart
+from decentjax.mixers import Mixer, Needs, as_mixer, require_stable
 from decentjax.topology import Topology
 from decentjax.transforms._rule import Mix, as_sent, rule
 from decentjax.transforms._transformation import (
@@ -35,22 +34,6 @@ def _without_gradients(x: Any, correction: Any, shift: Any, every: int) -> tuple
     return x + correction + half, correction + half / every
 
 
-def _warn_if_unstable(mixer: Mixer) -> None:
-    traits = mixer.traits
-    faults = {
-        "on a time-varying topology": any(graph.period > 1 for graph in traits.topologies),
-        "on a directed topology": not traits.symmetric,
-        "with coarse compression": traits.fidelity < 1,
-        "with this delay": traits.delay and drives_apart(traits, _without_gradients),
-    }
-    if fault := next((fault for fault, holds in faults.items() if holds), None):
-        warn(
-            f"exact_diffusion may diverge {fault}, as in {mixer!r}. Use a static, symmetric "
-            "topology such as ring(n) or symmetric_exponential(n) with at least 8 bits an entry, "
-            "or use dj.gradient_tracking on this one."
-        )
-
-
 def exact_diffusion(
     topology: Topology | Mixer, optimizer: Optimizer, *, axis_name: AxisName = WORKERS
 ) -> Transformation:
@@ -60,9 +43,9 @@ def exact_diffusion(
 
         f = x + u + s;   e = (Wf - f) / 2;   x = f + e;   s = s + e
 
-    `W` must be doubly stochastic, and should be symmetric and static: on other graphs the rule can
-    diverge at any step size. The fixed point is where the workers' updates u sum to zero, which is
-    the optimum for SGD with or without momentum, but not for Adam.
+    `W` must be doubly stochastic, and a graph on which the rule diverges at any step size, as it
+    does on many directed ones, is refused. The fixed point is where the workers' updates u sum to
+    zero, which is the optimum for SGD, and for Adam as far as its second moments are shared.
 
     Args:
       topology: a topology, which gives `W`. Or a mixer that keeps the mean, whose shift stands for
@@ -107,5 +90,10 @@ def exact_diffusion(
         sends=lambda params, _: as_sent(mixer, params),
         axis_name=axis_name,
     )
-    _warn_if_unstable(mixer)
+    traits = mixer.traits
+    is_stable = (
+        traits.symmetric and not traits.delay and all(g.period == 1 for g in traits.topologies)
+    )
+    cure = "Use a static, symmetric topology such as ring(n), or dj.gradient_tracking on this one."
+    require_stable("exact_diffusion", mixer, None if is_stable else _without_gradients, cure)
     return tx

@@ -6,13 +6,18 @@ from typing import Any
 import optax
 
 from decentjax import mixers
-from decentjax._checks import warn
 from decentjax._trees import PyTree, widen
 from decentjax.collectives import WORKERS, AxisName
 from decentjax.compression import Compressor, block_top_k, checked_compressor
 from decentjax.mixers import Fragments, Mixer, Period, Round, merged, only, setting
 from decentjax.topology import Topology
-from decentjax.transforms._local import OuterLoop, OuterState, local_steps, mean_of_progress
+from decentjax.transforms._local import (
+    OuterLoop,
+    OuterState,
+    local_steps,
+    mean_of_progress,
+    require_stable_outer,
+)
 from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
 
 
@@ -26,6 +31,10 @@ class _Streaming:
     @property
     def mixer(self) -> Mixer:
         return self.loop.mixer
+
+    @property
+    def period(self) -> Period:
+        return self.loop.period
 
     def _loops(self, params: PyTree) -> tuple[list[Any], list[OuterLoop]]:
         (labels, count), period = self.fragments.of(params), self.loop.period
@@ -53,7 +62,7 @@ def streaming_diloco(
     outer: Optimizer,
     fragments: Any,
     delay: int = 0,
-    local_weight: float = 0.0,
+    local_weight: float | None = None,
     compressor: Compressor | None = None,
     axis_name: AxisName = WORKERS,
 ) -> Transformation:
@@ -62,10 +71,11 @@ def streaming_diloco(
     Of P fragments, number p (from 0) is merged after step `(p + 1) every // P`, and every `every`
     steps from then on. With its anchor z, and its values y of `delay` steps before:
 
-        z += outer(z - mean(y));   x = local_weight x + (1 - local_weight) z
+        z += outer(z - mean(y));   x = z + (x - y)
 
-    The schedule is torchft's, whose recorded runs this reproduces. We could not check it against
-    the paper's text, nor the paper's 4-bit format, for which `blockwise(4)` stands.
+    The schedule is torchft's, whose recorded runs this reproduces given `local_weight`. We could
+    not check it against the paper's text, nor the paper's 4-bit format, for which `blockwise(4)`
+    stands.
 
     Args:
       optimizer: makes the local steps.
@@ -74,8 +84,8 @@ def streaming_diloco(
       fragments: how many, of whole leaves and about equal size. Or a label for each leaf, as a
         prefix of the parameters or a function of them; they then take turns in the labels' order.
       delay: the steps that an exchange takes, at most `every`.
-      local_weight: the share of its own values that a worker keeps. At 0 it loses the last `delay`
-        steps of each fragment.
+      local_weight: merge by `x = local_weight x + (1 - local_weight) z` instead, as torchft does.
+        At 0 a worker loses the last `delay` steps of each fragment.
       compressor: as in `local_sgd`.
       axis_name: the worker axis.
 
@@ -90,7 +100,8 @@ def streaming_diloco(
     https://arxiv.org/abs/2501.18512
     """
     period = Period.of("every", mixers.checked_period("every", every), delay=delay)
-    outer, weight = checked_optimizer(outer, "outer"), setting("local_weight", local_weight, 0, 1)
+    outer = checked_optimizer(outer, "outer")
+    weight = None if local_weight is None else setting("local_weight", local_weight, 0, 1)
     loop = OuterLoop(mean_of_progress(compressor), period, outer, True, weight)
     return local_steps(
         "streaming_diloco", optimizer, _Streaming(loop, Fragments(fragments)), axis_name
@@ -140,16 +151,6 @@ def sparse_loco(
     return local_steps("sparse_loco", optimizer, loop, axis_name)
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithoutGradients:
-    rate: float
-    momentum: float
-
-    def __call__(self, z: Any, velocity: Any, shift: Any, every: int) -> tuple[Any, Any]:
-        velocity = self.momentum * velocity + self.rate * shift(z)
-        return z + velocity, velocity
-
-
 def noloco(
     topology: Topology | Mixer,
     optimizer: Optimizer,
@@ -186,13 +187,6 @@ def noloco(
     mixer, period = mixers.as_mixer(topology), Period.of("every", every)
     mixers.Needs().check("noloco", mixer)
     rate, momentum = setting("outer_rate", outer_rate, 0), setting("momentum", momentum, 0, 1)
-    traits, known = mixer.traits, isinstance(rate, float) and isinstance(momentum, float)
-    if traits.fidelity < 1 or (
-        known and mixers.drives_apart(traits, _WithoutGradients(rate, momentum))
-    ):
-        warn(
-            f"noloco: over {mixer!r}, the outer momentum can drive the workers apart. Lower it, or "
-            "use random_matchings(n, period) or a static, symmetric topology."
-        )
-    loop = OuterLoop(mixer, period, optax.sgd(rate, momentum), True)
+    require_stable_outer("noloco", mixer, outer := optax.sgd(rate, momentum))
+    loop = OuterLoop(mixer, period, outer, True)
     return local_steps("noloco", optimizer, loop, axis_name)

@@ -17,6 +17,7 @@ from decentjax.mixers import (
     checked_period,
 )
 from decentjax.topology import Topology
+from decentjax.transforms._link import LINK_STEP, as_link
 from decentjax.transforms._rule import Mix, as_sent, rule
 from decentjax.transforms._transformation import (
     Optimizer,
@@ -89,17 +90,12 @@ def neighbor_average(
 ) -> Transformation:
     """Decentralized SGD: take a local step u, and average the parameters with the neighbours'.
 
-    With `optimizer`, the rule acts on the real parameters, and is exact for any optimizer and
-    any start. Without, it is a link for `optax.chain` that runs the rule on the running sum of
-    its own outputs. From a common start the link equals the wrapper after any optimizer (one
-    without weight decay for "adapt_with_combine"), and before constant-rate SGD (or momentum, on
-    a static graph with `every=1`). But a link never sees the parameters: if it stands before Adam
-    or a decaying rate, or after different starts or bfloat16 rounding, nothing pulls the workers
-    together. Then pass the optimizer here, or add `consensus_penalty`.
+    Without `optimizer` it is a link for `optax.chain`, which works before or after any optimizer:
+    it measures how far the parameters move for what it hands on, and pulls on them accordingly.
+    At the end of a chain, or before constant-rate SGD, that is exactly this rule.
 
-    With Adam on data that differ, share its second moment, or the workers agree on a biased model:
-    `dj.share_state(adam, dj.mixers.every(dj.mixers.gossip(topology), 8), "nu")`. A local Adam also
-    wants a higher rate than under `allreduce`.
+    The optimizer's second moments are shared now and then; see `share_state`. A local Adam wants a
+    higher rate than under `allreduce`.
 
     Args:
       topology: a topology, which gives `W`, or any mixer.
@@ -125,9 +121,10 @@ def neighbor_average(
     if global_every is not None:
         rarely = Period(checked_period("global_every", global_every))
         mixer = mixers.Alternating(mixer, mixers.mean(), rarely)
-    mixer, is_link = mixers.Every(mixer, Period.of("every", every)), optimizer is None
-    inner = optax.identity() if optimizer is None else optimizer
-    return gossip_rule("neighbor_average", mixer, inner, mode, is_link=is_link, axis_name=axis_name)
+    name, mixer = "neighbor_average", mixers.Every(mixer, Period.of("every", every))
+    inner = LINK_STEP if optimizer is None else optimizer
+    tx = gossip_rule(name, mixer, inner, mode, axis_name=axis_name)
+    return as_link(name, tx, mixer, axis_name) if optimizer is None else tx
 
 
 def consensus_penalty(

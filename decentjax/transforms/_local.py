@@ -1,19 +1,21 @@
 """Many local steps between averages: local SGD, SlowMo and DiLoCo."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from decentjax import mixers
-from decentjax._checks import warn
 from decentjax._trees import PyTree, cast_like, displacement, new_count, select, widen
 from decentjax.collectives import WORKERS, Axis, AxisName
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.mixers import Clock, Mixer, Needs, Period, Round, as_mixer, move
 from decentjax.topology import Topology
+from decentjax.transforms._sharing import require_route, shared
 from decentjax.transforms._transformation import (
     Body,
     Optimizer,
@@ -68,8 +70,9 @@ class OuterLoop:
     period: Period
     outer: Optimizer | None
     keeps_anchor: bool
-    #: The share of its own values that a worker keeps.
-    local_weight: Any = 0.0
+    #: The share of its own values that a worker keeps. With None, it keeps the steps that it has
+    #: made since it sent them.
+    local_weight: Any = None
 
     def init(self, params: PyTree) -> OuterState:
         anchor = jax.tree.map(jnp.copy, widen(params)) if self.keeps_anchor else None
@@ -98,7 +101,9 @@ class OuterLoop:
             mixed, memory = move(self.mixer, sent, state.compression, this_round)
             anchor, outer_state = outer_step(self.outer, state.anchor, state.optimizer, mixed.value)
             target = anchor
-            if not isinstance(self.local_weight, float) or self.local_weight:
+            if self.local_weight is None:
+                target = anchor if sent is own else optax.tree.add(anchor, displacement(sent, own))
+            elif not isinstance(self.local_weight, float) or self.local_weight:
                 target = optax.tree.add_scale(anchor, self.local_weight, displacement(anchor, own))
             updates = displacement(start, cast_like(target, params))
             updates = (
@@ -119,19 +124,54 @@ class OuterLoop:
 
 def local_steps(name: str, optimizer: Optimizer, loop: Any, axis_name: AxisName) -> Transformation:
     """`optimizer`, and then `loop`, which is like an `OuterLoop`."""
-    inner = inner_optimizer(optimizer)
+    inner, each_round = (
+        inner_optimizer(optimizer),
+        mixers.Every(loop.mixer, Period(loop.period.steps)),
+    )
 
     def update(
         grads: PyTree, state: LocalSGDState, params: PyTree, axis: Axis, extra: dict[str, Any]
     ) -> tuple[PyTree, LocalSGDState]:
+        round_ = Round.of(state.count, axis, extra)
         local, inner_state = inner.update(grads, state.optimizer, params, **extra)
-        updates, outer = loop.update(local, state.outer, params, Round.of(state.count, axis, extra))
+        updates, outer = loop.update(local, state.outer, params, round_)
+        inner_state = shared(inner_state, widen(params), each_round, round_)
         return updates, LocalSGDState(optax.safe_increment(state.count), inner_state, outer)
 
     def init(params: PyTree) -> LocalSGDState:
-        return LocalSGDState(new_count(), inner.init(params), loop.init(params))
+        require_route(name, inner_state := inner.init(params), params, each_round)
+        return LocalSGDState(new_count(), inner_state, loop.init(params))
 
     return transformation(name, Body(init, update, loop.mixer.traits.equalizes), axis_name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutGradients:
+    """An outer optimizer, known by its first two moves after one delta and by how they fade."""
+
+    first: float
+    second: float
+    momentum: float
+
+    def __call__(self, z: Any, velocity: Any, shift: Any, every: int) -> tuple[Any, Any]:
+        delta = shift(z)
+        return z + self.first * delta + self.second * velocity, self.momentum * velocity + delta
+
+
+def require_stable_outer(name: str, mixer: Mixer, outer: Optimizer) -> None:
+    """Over gossip, the anchors differ, and outer momentum can feed their disagreement."""
+    moves, anchor = [], np.zeros((1, 1), np.float32)
+    # One that takes only the model's own tree, or has traced settings, can't be probed.
+    with jax.ensure_compile_time_eval(), contextlib.suppress(TypeError, ValueError, LookupError):
+        state = outer.init(anchor)
+        for delta in (1, 0, 0):
+            move, state = outer.update(anchor - delta, state, anchor)
+            moves.append(float(move[0, 0]))
+    step = None
+    if len(moves) == 3:
+        step = _WithoutGradients(moves[0], moves[1], moves[2] / moves[1] if moves[1] else 0.0)
+    cure = "Lower the outer rate or momentum, or use a symmetric topology without a delay, or none."
+    mixers.require_stable(name, mixer, step, cure)
 
 
 def mean_of_progress(compressor: Compressor | None) -> Mixer:
@@ -157,12 +197,11 @@ def local_sgd(
     around AdamW is DiLoCo. The anchor is taken at the first update; if you change the parameters
     after that, call `rebase`.
 
-    With Adam on data that differ, share its second moment, or the workers agree on a biased model:
-    `dj.share_state(adam, dj.mixers.every(dj.mixers.mean(), every), "nu")`. A local Adam also
+    The optimizer's second moments are shared in some of the rounds; see `share_state`. A local Adam
     wants a higher rate than under `allreduce`.
 
     Args:
-      optimizer: makes the local steps. Its state stays local, and it alone gets extra arguments.
+      optimizer: makes the local steps. It alone gets extra arguments.
       every: average after steps `every`, 2 `every`, ...
       outer: an optax optimizer, whose schedules count outer steps.
       topology: a topology or a mixer to use in place of `mean(x)`, for one round an average.
@@ -191,15 +230,8 @@ def local_sgd(
             topology = mixers.with_compressor(topology, checked_compressor(compressor))
         mixer = as_mixer(topology)
         Needs().check("local_sgd", mixer)
-        traits = mixer.traits
-        prompt = isinstance(traits.every, int) and traits.every == 1 and not traits.delay
-        steady = traits.symmetric and traits.static and traits.fidelity == 1
-        if outer is not None and not (prompt and steady):
-            warn(
-                f"local_sgd: outer momentum can drive the workers apart over {mixer!r}, which is "
-                "directed, time-varying, late or coarsely compressed. Use a static, symmetric "
-                "topology with at least 8 bits an entry, or none."
-            )
+        if outer is not None:
+            require_stable_outer("local_sgd", mixer, outer)
     keeps_anchor = outer is not None or (topology is None and compressor is not None)
     return local_steps(
         "local_sgd", optimizer, OuterLoop(mixer, period, outer, keeps_anchor), axis_name

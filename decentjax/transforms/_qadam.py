@@ -27,6 +27,10 @@ class QAdamState(NamedTuple):
     #: The state of the learning rate's schedule.
     schedule: optax.OptState
 
+    @property
+    def averages_gradients(self) -> bool:
+        return True
+
 
 def checked_decay(name: str, value: Any) -> Any:
     value = setting(name, value, 0)

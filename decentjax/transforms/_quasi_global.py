@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._checks import warn
 from decentjax._trees import PyTree, wide_zeros, widen
 from decentjax.collectives import WORKERS, AxisName
-from decentjax.mixers import Mixer, as_mixer, drives_apart, setting
+from decentjax.mixers import Mixer, as_mixer, require_stable, setting
 from decentjax.topology import Topology
 from decentjax.transforms._rule import Mix, as_sent, rule
 from decentjax.transforms._transformation import (
@@ -42,17 +41,6 @@ class _WithoutGradients:
         return x + move, self.decay * velocity + (1 - self.decay) * move
 
 
-def _warn_if_unstable(mixer: Mixer, momentum: float, decay: float, nesterov: bool) -> None:
-    weight = momentum**2 if nesterov else momentum
-    if mixer.traits.fidelity < 1 or drives_apart(mixer.traits, _WithoutGradients(weight, decay)):
-        warn(
-            f"quasi_global_momentum: over {mixer!r}, momentum {momentum:g} drives the workers "
-            "apart however small the learning rate, so training may diverge. Mix often and "
-            "promptly, with at least 8 bits an entry, on a topology such as ring(n), "
-            "base_graph(n) or one_peer_exponential(n)."
-        )
-
-
 def quasi_global_momentum(
     topology: Topology | Mixer,
     learning_rate: optax.ScalarOrSchedule | Optimizer,
@@ -70,7 +58,8 @@ def quasi_global_momentum(
         x' = W(x - lr (g + momentum m));   m = decay m + (1 - decay) (x - x') / lr
 
     The extra argument `lr_scale=` multiplies lr. A step whose lr is 0 mixes, and leaves m alone.
-    On a long one-way ring, or with a long period or delay, m feeds the disagreement; that warns.
+    On a long one-way ring, or with a long period or delay, m would feed the disagreement; that
+    is refused.
 
     Args:
       topology: a topology, which gives `W`, or any mixer.
@@ -139,5 +128,7 @@ def quasi_global_momentum(
         axis_name=axis_name,
     )
     if isinstance(momentum, float) and isinstance(decay, float) and momentum:
-        _warn_if_unstable(mixer, momentum, decay, nesterov)
+        step = _WithoutGradients(momentum**2 if nesterov else momentum, decay)
+        cure = "Lower the momentum, or mix often and promptly on ring(n) or base_graph(n)."
+        require_stable("quasi_global_momentum", mixer, step, cure)
     return tx

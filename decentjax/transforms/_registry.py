@@ -25,6 +25,7 @@ from decentjax.transforms._local import local_sgd
 from decentjax.transforms._push import push_diging, push_sum
 from decentjax.transforms._qadam import qadam
 from decentjax.transforms._quasi_global import quasi_global_momentum
+from decentjax.transforms._sharing import kept_local
 from decentjax.transforms._tracking import gradient_tracking
 from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
 from decentjax.transforms._win_put import win_put
@@ -118,12 +119,12 @@ def _noloco(n: int, optimizer: Any, *, topology: Any = None, **options: Any) -> 
 
 
 def _empty(n: int, optimizer: Any, *, axis_name: AxisName = WORKERS) -> Transformation:
-    return checked_optimizer(optimizer)
+    return kept_local(optimizer, sends_nothing=True)
 
 
 #: These are optimizers themselves.
 TAKE_A_RATE = ("qadam", "decoupled_momentum", "accum_adam")
-_NESTEROV = optax.sgd(0.7, momentum=0.9, nesterov=True)
+_NESTEROV = optax.sgd(0.8, momentum=0.5, nesterov=True)
 _ALGORITHMS: dict[str, _Build] = {
     "allreduce": _global(allreduce),
     "parameter_allreduce": _parameter_allreduce,
@@ -140,8 +141,9 @@ _ALGORITHMS: dict[str, _Build] = {
     "slowmo": functools.partial(_local, outer=optax.sgd(1.0, momentum=0.5)),
     "diloco": functools.partial(_local, outer=_NESTEROV),
     "power_sgd": _global(allreduce, compressor=compression.power_sgd(4)),
-    "scaled_sign": _global(allreduce, compressor=compression.scaled_sign()),
-    "top_k": _global(allreduce, compressor=compression.top_k(0.01)),
+    # In an allreduce, the signs' error comes so late that it makes momentum unstable.
+    "scaled_sign": _gossip(choco, "ring", compressor=compression.scaled_sign()),
+    "top_k": _global(allreduce, compressor=compression.top_k(0.05)),
     "choco": _gossip(choco, "ring", compressor=compression.minmax_uint8()),
     # Bagua's registry.
     "gradient_allreduce": _global(allreduce),
@@ -204,7 +206,7 @@ def by_name(
     if name == "async":
         raise ValueError(
             'Bagua\'s "async" runs beside the compiled step, so it is not a transformation. '
-            "Train with the plain optimizer, and use dj.BackgroundAverage."
+            'Train with by_name("empty"), and use dj.BackgroundAverage.'
         )
     build = _ALGORITHMS[choice("name", name, _ALGORITHMS)]
     if name in TAKE_A_RATE and hasattr(optimizer, "update") and not callable(optimizer):

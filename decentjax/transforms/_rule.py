@@ -9,7 +9,8 @@ from decentjax._trees import PyTree, displacement, new_count, widen
 from decentjax.collectives import WORKERS, Axis, AxisName
 from decentjax.mixers import Mixed, Mixer, Needs, Round, as_mixer, move
 from decentjax.topology import Topology
-from decentjax.transforms._transformation import Body, Transformation, as_link, transformation
+from decentjax.transforms._sharing import require_route, shared
+from decentjax.transforms._transformation import Body, Transformation, transformation
 
 
 class Mix:
@@ -56,14 +57,14 @@ def rule(
     needs: Needs | None = Needs(),  # noqa: B008
     sends: Callable[[PyTree, Any], PyTree] = lambda params, state: params,
     ends_on_mix: bool = False,
-    is_link: bool = False,
     needs_params: bool = True,
     axis_name: AxisName = WORKERS,
 ) -> Transformation:
     """Make an update rule into a transformation, as the built-in rules are made.
 
     This checks the mixer, counts the steps, keeps the mixer's memory, gives the updates and the
-    state their dtypes, and refuses a gradient that `shard_map` has already summed.
+    state their dtypes, and refuses a gradient that `shard_map` has already summed. It also shares
+    the second moments of an optimizer in the state, as `share_state` describes.
 
     Args:
       name: for errors and warnings.
@@ -77,7 +78,6 @@ def rule(
       sends: `sends(params, state)` gives a tree like the one that is mixed; by default `params`.
       ends_on_mix: whether the updates lead to the mixed tree itself. After a mean they are then at
         least float32, since narrower ones would miss it.
-      is_link: run the rule on the running sum of its own outputs, in place of the parameters.
       needs_params: whether to refuse an `update` without the parameters.
       axis_name: the worker axis.
 
@@ -99,9 +99,13 @@ def rule(
     if needs is not None:
         needs.check(name, mixer)
     adds_up_shifts = needs is not None and (needs.keeps_mean or needs.pushes)
+    # Behind a tracker, all optimizers see the same gradient.
+    shares = not hasattr(state_type, "corrects_gradients")
 
     def first_state(params: PyTree) -> Any:
         state = state_type(**{"count": new_count(), "mixer": None, **init(params)})
+        if shares:
+            require_route(name, state, params, mixer)
         return state._replace(mixer=mixer.memory(sends(params, state)))
 
     def step(grads: PyTree, state: Any, params: PyTree, axis: Axis, extra: Any) -> Any:
@@ -118,9 +122,9 @@ def rule(
                 f"{name} must mix once a step, and mixed {mix.calls} times. Pass all that it "
                 "sends as one tuple, and use dj.mixers.every to mix more rarely."
             )
+        if shares and params is not None:
+            new = shared(new._replace(mixer=None), params, mixer, round_)
         return updates, new._replace(count=optax.safe_increment(state.count), mixer=mix.memory)
 
     body = Body(first_state, step, ends_on_mix and mixer.traits.equalizes)
-    if is_link:
-        body, needs_params = as_link(body), False
     return transformation(name, body, axis_name, needs_params=needs_params)

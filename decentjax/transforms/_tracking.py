@@ -7,8 +7,9 @@ import optax
 
 from decentjax._trees import PyTree, Together, cast_like, wide_zeros, widen
 from decentjax.collectives import WORKERS, AxisName
-from decentjax.mixers import Mixer, Needs
+from decentjax.mixers import Mixer, Needs, as_mixer
 from decentjax.topology import Topology
+from decentjax.transforms._link import LINK_STEP, as_link
 from decentjax.transforms._rule import Mix, rule
 from decentjax.transforms._transformation import (
     Optimizer,
@@ -53,10 +54,8 @@ def gradient_tracking(
     Args:
       topology: a doubly stochastic one, or a mixer that keeps the mean. The more slowly it mixes,
         the smaller the step must be: a directed ring diverges at a rate that suits the two-way one.
-      optimizer: makes the step u. Without it the result is a link for `optax.chain`. From a common
-        start the link equals the wrapper before or after constant-rate SGD (or momentum, on a
-        static graph). With any other optimizer nothing pulls the workers together: pass it here,
-        or add `consensus_penalty`.
+      optimizer: makes the step u. Without it the result is a link for `optax.chain`, as in
+        `neighbor_average`.
       axis_name: the worker axis.
 
     Returns:
@@ -70,7 +69,7 @@ def gradient_tracking(
     Nedić, Olshevsky and Shi, "Achieving Geometric Convergence for Distributed Optimization over
     Time-Varying Graphs", 2017. https://arxiv.org/abs/1607.03218
     """
-    inner = inner_optimizer(optax.identity() if optimizer is None else optimizer)
+    inner = inner_optimizer(LINK_STEP if optimizer is None else optimizer)
 
     def init(params: PyTree) -> dict[str, Any]:
         tracker, previous = (wide_zeros(gradient_like(params)) for _ in range(2))
@@ -92,7 +91,7 @@ def gradient_tracking(
         )
         return optax.tree.add(shift, widen(local)), new
 
-    return rule(
+    tx = rule(
         "gradient_tracking",
         topology,
         GradientTrackingState,
@@ -100,6 +99,8 @@ def gradient_tracking(
         update,
         needs=Needs(keeps_mean=True),
         sends=sends,
-        is_link=optimizer is None,
         axis_name=axis_name,
     )
+    if optimizer is None:
+        return as_link("gradient_tracking", tx, as_mixer(topology), axis_name)
+    return tx

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from decentjax._trees import PyTree, cast_like, require_floating, wide_dtype, wide_zeros, widen
+from decentjax._trees import PyTree, cast_like, require_floating, wide_dtype
 from decentjax.collectives import Axis, AxisName, precede_branches, resolve, vary_like, varying_axes
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
@@ -34,30 +34,6 @@ class _Equalizing(Transformation):
     """Says so to a transformation around it, which must then keep its updates wide too."""
 
     equalizes = True
-
-
-class LinkState(NamedTuple):
-    """A link's running sum of its own outputs, and the state of the rule that acts on it."""
-
-    total: PyTree
-    rule: Any
-
-
-def as_link(body: Body) -> Body:
-    """Run `body` on the running sum of its outputs, from zeros, in place of the parameters."""
-
-    def init(params: PyTree) -> LinkState:
-        total = wide_zeros(params)
-        return LinkState(total, body.init(total))
-
-    def update(
-        incoming: PyTree, state: LinkState, params: PyTree, axis: Axis, extra: dict[str, Any]
-    ) -> tuple[PyTree, LinkState]:
-        updates, inner = body.update(widen(incoming), state.rule, state.total, axis, extra)
-        updates = _emit(updates, incoming, params, body.equalizes)
-        return updates, LinkState(optax.tree.add(state.total, widen(updates)), inner)
-
-    return Body(init, update, body.equalizes)
 
 
 def transformation(

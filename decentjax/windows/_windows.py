@@ -322,7 +322,7 @@ def _push(
         return window.mailboxes, written
     flags = None if send is True else _per_link("send", send, window).astype(bool)
     factors = None if weights is None else _per_link("weights", weights, window)
-    arrived = neighbor_gather((tree, flags, factors), links, step, axis_name=axis)
+    arrived = neighbor_gather((tree, flags, factors), links, step, fill=0, axis_name=axis)
     values, flags, factors = jax.tree.map(lambda x: x[jnp.maximum(row, 0)], arrived)
 
     def for_me(choices: jax.Array) -> jax.Array:

@@ -157,7 +157,7 @@ def test_the_checksum_is_the_documented_one(two_steps, monkeypatch):
     manifest = json.loads((two_steps / "decentjax-00000001/manifest.json").read_text())
     leaf = {"shape": [3], "dtype": "float32"}
     assert manifest == {
-        "format": 2,
+        "format": 3,
         "workers": 4,
         "step": 1,
         "metadata": {"step": 1},
@@ -285,7 +285,7 @@ def test_saving_goes_on_past_a_corrupt_checkpoint(folder, workers, restores, ste
             {"opt": optax.ScaleByRmsState(np.zeros((4, 3)))},
             r"algorithm: opt is .*\(trace\) there and .*\(nu\) here",
         ),
-        ("format", "has format 3.*Upgrade"),
+        ("format", "has format 4.*Upgrade"),
         ("notes.txt", "not decentjax checkpoints: 'notes.txt'"),
         ("decentjax-00000009", "not decentjax checkpoints: 'decentjax-00000009'"),
     ],
@@ -293,7 +293,7 @@ def test_saving_goes_on_past_a_corrupt_checkpoint(folder, workers, restores, ste
 def test_what_is_not_ours_is_refused_and_untouched(folder, workers, change, message):
     state, manifest = small(workers), folder / "decentjax-00000002/manifest.json"
     if change == "format":
-        manifest.write_text('{"format": 3}')
+        manifest.write_text('{"format": 4}')
     elif isinstance(change, str):
         (folder / change).write_text("mine")
     else:
@@ -319,7 +319,7 @@ def test_bad_calls_change_nothing(folder, workers):
         (lambda: checkpoints.restore([state], average="params"), "must be a dict"),
         (lambda: Checkpoints(folder, workers, keep=0), "keep must be at least 1"),
         (lambda: Checkpoints(folder, 4), "must be a dj.Workers"),
-        (lambda: Checkpoints("ftp://host/run", workers), "starts with gs:// or s3://"),
+        (lambda: Checkpoints("ftp://host/run", workers), "starts with one of gs://, s3://"),
         (lambda: Checkpoints(Path("s3://bucket/run"), workers), "a string that starts with"),
         (lambda: Checkpoints(folder / "a\\b", workers), "has a backslash"),
         (lambda: Checkpoints(folder / "a.__lock", workers), "or .__lock"),

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 @pytest.fixture(scope="module")
-def archive(tmp_path_factory):
+def archive(old_defaults, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
     shutil.unpack_archive(recorded.ARCHIVE, folder)
     return folder

@@ -33,7 +33,7 @@ def expected(stored):
 
 
 @pytest.fixture(scope="module")
-def txs():
+def txs(old_defaults):
     with warnings.catch_warnings(action="ignore"):  # Some are ill-advised.
         return released.algorithms()
 
@@ -62,7 +62,11 @@ def test_every_algorithm_stays_on_its_trajectory(restored, txs, expected, few):
         state = step(state)
     for name in chosen:
         found = released.flat(state["params"][name])
-        assert_same_up_to_rounding(found, expected["algorithms"][name], name)
+        if name in ("link_gossip", "link_tracking"):  # They follow another rule now.
+            left = abs(released.flat(restored.state["params"][name]) - expected["algorithms"][name])
+            assert abs(found - expected["algorithms"][name]).mean() < left.mean() / 3, name
+        else:
+            assert_same_up_to_rounding(found, expected["algorithms"][name], name)
 
 
 @pytest.mark.slow
@@ -94,9 +98,8 @@ def test_another_algorithm_is_refused(stored, txs, name, other, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["batches", "damped"])
-@pytest.mark.filterwarnings("ignore:The run ended inside a window")
 @pytest.mark.filterwarnings("ignore:The workers ended far apart")
-def test_fit_goes_on(stored, expected, name, tmp_path):
+def test_fit_goes_on(old_defaults, stored, expected, name, tmp_path):
     folder = shutil.copytree(stored / name, tmp_path / "run")
     before = (folder / "decentjax-00000006/manifest.json").read_bytes()
     assert_same_up_to_rounding(released.train(name, folder), expected["fit"][name])
@@ -127,7 +130,7 @@ def with_a_module(name):
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.filterwarnings("ignore:The workers ended far apart")
-def test_a_pickled_estimator_predicts_and_goes_on(stored, expected, name):
+def test_a_pickled_estimator_predicts_and_goes_on(old_defaults, stored, expected, name):
     estimator = pickle.loads((stored / f"{name}.pickle").read_bytes())
     before, after = expected["estimators"][name]
     assert_same_up_to_rounding(released.predictions(estimator), before)

@@ -75,7 +75,7 @@ def test_the_other_collectives(runner, x64):
             "broadcast": dj.broadcast((jnp.where(dj.rank() == 2, x, jnp.nan), x > 0), 2),
             "complete": dj.mix(x, T.complete(n)),
             "distance": dj.consensus_distance({"x": x, "y": 2 * x}),
-            "gather": dj.neighbor_gather(x, topology, step),
+            "gather": dj.neighbor_gather(x, topology, step, fill=0),
             "weighted": dj.mix(x, topology, step, weights=weights),
         }
 
@@ -253,3 +253,11 @@ def test_a_run_in_float32_does_not_round_the_weights_of_one_in_float64(n):
     assert_close(narrow(np.eye(n)), matrix)
     with jax.enable_x64():
         assert_close(workers.map(lambda x: dj.mix(x, topology))(np.eye(n)), matrix, atol=1e-15)
+
+
+def test_the_padding_of_a_gather_is_what_the_caller_says():
+    star, workers = dj.topology.star(3), dj.Workers(3, jax.devices()[:1])
+    with pytest.raises(ValueError, match="fewer than 2 in-neighbours"):
+        workers.map(lambda x: dj.neighbor_gather(x, star))(np.arange(3.0))
+    rows = workers.map(lambda x: dj.neighbor_gather(x, star, fill=-1))(np.arange(3.0))
+    assert rows.tolist() == [[1, 2], [0, -1], [0, -1]]

@@ -1,5 +1,7 @@
 """A small regression problem, and training on it in plain NumPy."""
 
+import math
+
 import numpy as np
 
 _rng = np.random.default_rng(0)
@@ -22,7 +24,8 @@ def batches(shards, sizes):
     drawn, sizes = [0] * len(shards), iter(sizes)
     while left := sum(map(len, shards)) - sum(drawn):
         batch = [[] for _ in shards]
-        for _ in range(min(next(sizes), left)):
+        size = next(sizes)
+        for _ in range(math.ceil(left / 2) if size < left < 2 * size else min(size, left)):
             i = min(range(len(shards)), key=lambda i: (drawn[i] / len(shards[i]), -len(shards[i])))
             batch[i].append(shards[i][drawn[i]])
             drawn[i] += 1

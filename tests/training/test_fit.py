@@ -194,8 +194,12 @@ def test_drop_nonfinite_survives_a_bad_batch_and_keeps_the_model_state():
 
 
 def test_warns_when_the_workers_end_far_apart():
-    with pytest.warns(UserWarning, match="far apart.*consensus_penalty"):
-        fit(optax.sgd(0.1), data=(X, Y + 10 * np.repeat([1, -1], [26, 27]) * X[:, 0]), shards=EVEN)
+    with pytest.warns(UserWarning, match="far apart.*Mix more often"):
+        fit(
+            dj.by_name("empty", 4, optax.sgd(0.1)),
+            data=(X, Y + 10 * np.repeat([1, -1], [26, 27]) * X[:, 0]),
+            shards=EVEN,
+        )
 
 
 def test_evaluate_and_callback():

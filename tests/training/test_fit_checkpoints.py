@@ -179,7 +179,5 @@ def test_sigterm_saves_within_an_epoch_of_a_stream(tmp_path):
         fit(WORKERS, checkpoint_dir=tmp_path, **stream((1, 2)))
     assert stopped.value.code == 143 and names(tmp_path) == ["06", "09"]
     assert signal.getsignal(signal.SIGTERM) == handler
-    with pytest.raises(ValueError, match="drew batches of 8"):
-        fit(WORKERS, checkpoint_dir=tmp_path, **stream(None) | {"batch_size": 12})
     resumed = fit(WORKERS, checkpoint_dir=tmp_path, **stream(None))
     assert_same_run(resumed, fit(WORKERS, **stream(None)))

@@ -97,7 +97,8 @@ def test_past_the_cap_equals_a_schedule_written_by_hand():
     expected = fit(10, dj.neighbor_average(RING, damped(by_hand)), epochs=4)
     assert_close(result.worker_params, expected.worker_params, 1e-6)
     assert result.history["lr_scale"].tolist() == [1, 0.5, 0.25, 0.125]
-    assert result.history["bytes_sent"][-1] == 24 * (2 * 12 + 6)  # The mix, and the largest share.
+    # The mix, the largest share, and the second moment.
+    assert result.history["bytes_sent"][-1] == 24 * (2 * 12 + 6) + 3 * 2 * 12
 
 
 @pytest.mark.slow

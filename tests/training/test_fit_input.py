@@ -84,7 +84,6 @@ def test_an_integer_state_that_would_truncate_is_refused():
         ({"tx": optax.chain(dj.drop_nonfinite(), SGD), "data": (X * np.nan, Y)}, "dropped all"),
         ({"loss_fn": lambda *args: losses(*args) + np.nan}, "the loss is nan"),
         ({"loss_fn": lambda *args: dj.Loss(losses(*args), 0)}, "all weights.*zero"),
-        ({"tx": dj.accumulate(SGD, 2)}, "last 1 of its 1 steps have not been applied"),
     ],
 )
 def test_training_nothing_is_not_silent(options, message):

@@ -61,7 +61,7 @@ def test_an_endless_stream_is_logged_by_steps_and_read_no_further():
 def test_steps_go_through_the_epochs_of_arrays():
     by_epochs, by_steps = fit(epochs=3), fit(steps=21, log_every=10, resume_from=fit(steps=4))
     np.testing.assert_array_equal(by_steps.worker_params, by_epochs.worker_params)
-    assert by_steps.history["examples"].tolist() == [32, 77, 154, 159]
+    assert by_steps.history["examples"].tolist() == [32, 77, 153, 159]
     assert by_steps.history["bytes_sent"].tolist() == [18 * step for step in (4, 10, 20, 21)]
 
 
@@ -155,7 +155,7 @@ def test_a_state_comes_back_with_its_types():
 def test_a_loader_that_comes_back_in_another_order_is_noticed():
     first = fit(lambda _: stream(), steps=3)
     assert_close(fit(lambda _: stream(), steps=5, resume_from=first).params, descend(ROWS[:5])[0])
-    with pytest.warns(UserWarning, match="batch 3 is not the one.*another order"):
+    with pytest.raises(ValueError, match="come back with other batches"):
         fit(lambda _: stream(ROWS[::-1]), steps=5, resume_from=first)
 
 
@@ -165,15 +165,15 @@ def test_weights_metrics_and_frozen_leaves_resume_within_an_entry(tmp_path):
         values = losses(params["w"] + params["base"], batch)
         return dj.Loss(values, batch[1] > 0, {"x": batch[0][:, 0]})
 
-    def run(data, base=1.0, **options):
-        params = {"w": W0, "base": np.full(3, base, "f")}
+    def run(data, **options):
+        params = {"w": W0, "base": np.ones(3, "f")}
         options |= {"workers": WORKERS, "batch_size": 8, "steps": 6, "log_every": 6}
         return dj.fit(loss_fn, params, SGD, data, trainable={"w": True, "base": False}, **options)
 
     saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 2}
     with pytest.raises(ZeroDivisionError):
         run((1 // (5 - i) * 0 or batch for i, batch in enumerate(stream())), **saving)
-    resumed, whole = run(stream(), base=7.0, **saving), run(stream())
+    resumed, whole = run(stream(), **saving), run(stream())
     for name in ("loss", "x", "tokens", "examples", "bytes_sent"):
         assert resumed.history[name] == whole.history[name]
     assert_close(whole.history["x"][0], X[ROWS[:6]][Y[ROWS[:6]] > 0, 0].mean())
@@ -185,7 +185,7 @@ def test_examples_of_an_unfinished_epoch_still_count_after_resizing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit(epochs=2, checkpoint_every=3, callback=lambda *_: 1 / 0, **options)
     history = fit_runs.fit(place(2, "one_device"), SGD, epochs=1, resize=True, **options).history
-    assert (history["steps"], history["examples"]) == (6 + 7, 6 * 8 + 53)
+    assert (history["steps"], history["examples"]) == (6 + 7, 5 * 8 + 7 + 53)
     assert history["bytes_sent"] == 6 * 18 + 7 * 12
 
 

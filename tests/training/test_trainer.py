@@ -62,11 +62,12 @@ def test_fit_weighs_tokens_and_shows_their_metrics(options, capsys):
     assert f"low {low:.4g}" in capsys.readouterr().err
 
 
-def test_under_other_rules_each_worker_divides_by_its_own_weights():
+def test_until_the_first_exchange_each_worker_goes_by_its_own_weights():
     trainer = dj.Trainer(token_loss, dj.local_sgd(optax.sgd(0.1), 9), workers=one_device())
     state, metrics = trainer.step(trainer.init(W0), RAGGED)
     own = [token_step(rows)[0] for rows in (slice(3, 6), slice(6, 9), slice(9, 11))]
-    assert_close(state["params"], np.array([W0, *own]), 1e-6)
+    shares = 4 * np.array([[3], [3], [3], [2]]) / 11  # Of the batch's examples.
+    assert_close(state["params"], W0 + shares * (np.array([W0, *own]) - W0), 1e-6)
     assert metrics["weight"].tolist() == [0, 8, 13, 5]
 
 
@@ -165,8 +166,9 @@ def test_a_trainer_goes_on_from_a_checkpoint_of_fit(tmp_path):
 
 def test_a_trainer_refuses_a_window_that_fit_has_left_open(tmp_path):
     tx, options = dj.accumulate(SGD, 2), {"workers": one_device(), "checkpoint_dir": tmp_path}
-    with pytest.warns(UserWarning, match="inside a window"):
-        dj.fit(losses, W0, tx, (X, Y), batch_size=8, steps=3, **options)
+    options |= {"checkpoint_every": 3, "callback": lambda *_: 1 / 0}
+    with pytest.raises(ZeroDivisionError):
+        dj.fit(losses, W0, tx, (X, Y), batch_size=8, steps=4, **options)
     trainer = dj.Trainer(losses, tx, workers=one_device())
     with pytest.raises(ValueError, match="only fit can finish"):
         dj.Checkpoints(tmp_path, trainer.workers).restore(trainer.init(W0))

@@ -109,8 +109,8 @@ def sparse_loco():
         yield x
 
 
-def choco():
-    gossip = Choco(ring(np.eye(N)), uint8, 1.0)
+def choco(compress=uint8, rate=1.0):
+    gossip = Choco(ring(np.eye(N)), compress, rate)
     return then_mix(lambda x, t: gossip(x))
 
 
@@ -133,6 +133,8 @@ def adam(of_gradients, mix, every):
         if (t + 1) % every == 0:
             g = np.mean(grads[-every:], 0)
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+        if (t + 1) % 8 == 0:  # The second moment is shared.
+            v = mix(v, t // 8)
         yield (x := mix(x, t) - RATE * first / (np.sqrt(second) + 1e-8))
 
 
@@ -150,14 +152,14 @@ RULES = {
     "empty": lambda: with_mix(alone),
     "local_sgd": lambda: outer_loop(1, 0),
     "slowmo": lambda: outer_loop(1, 0.5),
-    "diloco": lambda: outer_loop(0.7, 0.9, nesterov=True),
+    "diloco": lambda: outer_loop(0.8, 0.5, nesterov=True),
     # The only leaf is the first of two fragments.
-    "streaming_diloco": lambda: outer_loop(0.7, 0.9, nesterov=True, first=4),
+    "streaming_diloco": lambda: outer_loop(0.8, 0.5, nesterov=True, first=4),
     "noloco": lambda: outer_loop(0.7, 0.5, mix=random_pairs),
     "sparse_loco": sparse_loco,
     "power_sgd": lambda: mean_of_gradients(PowerSGD(12, 4)),
-    "scaled_sign": lambda: mean_of_gradients(TwoPassMean(sign)),
-    "top_k": lambda: mean_of_gradients(TwoPassMean(lambda chunk: largest(chunk, 1))),
+    "scaled_sign": lambda: choco(sign, 0.3),
+    "top_k": lambda: mean_of_gradients(TwoPassMean(lambda chunk: largest(chunk, 2))),
     "bytegrad": lambda: mean_of_gradients(TwoPassMean(uint8, feedback=False)),
     "choco": choco,
     "low_precision_decentralized": lambda: stateless(

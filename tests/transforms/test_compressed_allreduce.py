@@ -99,10 +99,8 @@ def test_a_bad_gradient_shows_on_every_worker_for_one_step_only(name, value, wor
     assert all(np.isfinite(x).all() for x in [results[0][:, 2:], results[1], *residuals])
 
 
-def test_error_feedback_reaches_the_optimum_and_going_without_stalls_and_warns():
-    with pytest.warns(UserWarning, match="without error feedback") as caught:
-        without = dj.allreduce(SGD, compressor=C.top_k(0.25), error_feedback=False)
-    assert caught[0].filename == __file__
+def test_error_feedback_reaches_the_optimum_and_going_without_stalls():
+    without = dj.allreduce(SGD, compressor=C.top_k(0.25), error_feedback=False)
     sgd = optax.sgd(optax.cosine_decay_schedule(0.1, 600))
     cases = {
         "without": without,

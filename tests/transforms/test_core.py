@@ -39,6 +39,7 @@ def recorded_topology(case):
 def recorded_rule(case):
     algorithm = case["algorithm"]
     optimizer = optax.sgd(case["lr"]) if "lr" in case else torch_optimizer(case["optimizer"])
+    optimizer = dj.share_state(optimizer, None)
     if algorithm == "gradient_allreduce":
         return dj.allreduce(optimizer)
     if algorithm == "gradient_tracking":
@@ -80,15 +81,15 @@ def test_a_link_equals_its_wrapper_where_promised_and_not_elsewhere(x64):
 
     promised = [
         (gossip(static, ATC), adamw, "after"),
-        (gossip(static, ATC), momentum, "before"),
+        (gossip(static, ATC), sgd, "before"),
         (gossip(static, AWC), adam, "after"),
-        (gossip(static, AWC), momentum, "before"),
+        (gossip(static, AWC), sgd, "before"),
         (gossip(varying, ATC, 2), adamw, "after"),
         (gossip(varying, AWC, 2), adam, "after"),
         (gossip(varying, ATC, 2), sgd, "before"),
         (gossip(varying, AWC, 2), sgd, "before"),
         (tracking(static), momentum, "after"),
-        (tracking(static), momentum, "before"),
+        (tracking(static), sgd, "before"),
         (tracking(varying), sgd, "after"),
         (tracking(varying), sgd, "before"),
     ]

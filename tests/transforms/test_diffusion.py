@@ -3,6 +3,7 @@ import optax
 import pytest
 
 import decentjax as dj
+from decentjax.mixers import _needs
 from tests.helpers import assert_close
 from tests.transforms.quadratic import heavy_ball, problem, run_all
 
@@ -31,15 +32,16 @@ def test_does_not_drift_in_float32():
     assert np.abs(ours[""][-1] - target.mean(0)).max() < 0.002
 
 
-def test_warns_on_a_directed_graph_where_it_does_diverge():
-    with pytest.warns(UserWarning, match="may diverge on a directed topology") as caught:
-        tx = dj.exact_diffusion(T.exponential(16), optax.sgd(0.001))
-    assert caught[0].filename == __file__
+def test_a_directed_graph_on_which_it_diverges_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="drives the workers apart"):
+        dj.exact_diffusion(T.exponential(16), optax.sgd(0.001))
+    monkeypatch.setattr(_needs, "_drives_apart", lambda *_: False)
+    tx = dj.exact_diffusion(T.exponential(16), optax.sgd(0.001))
     assert np.abs(run_all({"": tx}, *problem(16), 500)[""][-1]).max() > 1000
 
 
 def test_other_doubtful_and_hopeless_graphs():
-    with pytest.warns(UserWarning, match="may diverge on a time-varying topology"):
+    with pytest.raises(ValueError, match="drives the workers apart"):
         dj.exact_diffusion(T.base_graph(9), optax.sgd(0.1))
     with pytest.warns(UserWarning, match="disconnected"):
         dj.exact_diffusion(T.from_matrix(np.eye(2)), optax.sgd(0.1))

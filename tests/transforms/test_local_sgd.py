@@ -5,8 +5,9 @@ import optax
 import pytest
 
 import decentjax as dj
-from tests.helpers import PLACEMENTS, assert_close
+from tests.helpers import PLACEMENTS, assert_close, mapped
 from tests.transforms import dense
+from tests.transforms.common import trajectory
 
 C, T, SGD = dj.compression, dj.topology, optax.sgd(0.1)
 NESTEROV = optax.sgd(0.7, momentum=0.9, nesterov=True)
@@ -141,11 +142,23 @@ def test_settings_that_cannot_work_are_refused(settings, error, message):
     "settings",
     [
         {"topology": T.ring(8, "forward")},
-        {"topology": T.shift_one(4)},
+        {"topology": T.shift_one(16)},
         {"topology": T.ring(4), "compressor": C.scaled_sign()},
     ],
 )
-def test_outer_momentum_over_lagging_gossip_warns(settings):
-    with pytest.warns(UserWarning, match="drive the workers apart") as caught:
+def test_outer_momentum_over_lagging_gossip_is_refused(settings):
+    with pytest.raises(ValueError, match=r"drives the workers apart|diverges"):
         dj.local_sgd(SGD, 2, outer=NESTEROV, **settings)
-    assert caught[0].filename == __file__
+
+
+def test_a_delay_of_streaming_diloco_loses_no_step():
+    """Every gradient is -1, so each step that counts moves by 1."""
+
+    def end(**options):
+        tx = dj.streaming_diloco(
+            optax.sgd(1.0), 4, outer=optax.sgd(1.0), fragments=1, delay=2, **options
+        )
+        path = mapped(lambda x: trajectory(tx, lambda *_: -1.0, x, None, 12), 4, "one_device")
+        return path(np.zeros(4))[:, -1].tolist()
+
+    assert (end(), end(local_weight=0)) == ([12] * 4, [6] * 4)

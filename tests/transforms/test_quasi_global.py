@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import decentjax as dj
+from decentjax.mixers import _needs
 from tests.helpers import assert_close
 from tests.transforms.quadratic import problem, run_all
 
@@ -48,21 +49,21 @@ def test_follows_the_dense_rule(x64):
     assert_close(run_all(rules, *problem(N), 12), expected, atol=1e-10)
 
 
-def test_warns_where_momentum_alone_drives_the_workers_apart():
-    with pytest.warns(UserWarning, match="drives the workers apart") as caught:
-        tx = dj.quasi_global_momentum(T.ring(16, "forward"), 1e-4)
-    assert caught[0].filename == __file__
-    assert np.abs(run_all({"": tx}, *problem(16), 300)[""][-1]).max() > 1000
+def test_a_graph_on_which_momentum_drives_the_workers_apart_is_refused(monkeypatch):
     for graph in (
         T.ring(8, "forward"),
+        T.ring(16, "forward"),
         T.shift_one(16),
         T.from_matrix([[0.01, 0.99], [0.99, 0.01]]),
     ):
-        with pytest.warns(UserWarning, match="drives the workers apart"):
+        with pytest.raises(ValueError, match="drives the workers apart"):
             dj.quasi_global_momentum(graph, 0.1)
     for graph in (T.ring(200), T.ring(4, "forward"), T.base_graph(17), T.complete(4), T.ring(1)):
         dj.quasi_global_momentum(graph, 0.1)
     dj.quasi_global_momentum(T.ring(16, "forward"), 0.1, momentum=0)
+    monkeypatch.setattr(_needs, "_drives_apart", lambda *_: False)
+    tx = dj.quasi_global_momentum(T.ring(16, "forward"), 1e-4)
+    assert np.abs(run_all({"": tx}, *problem(16), 300)[""][-1]).max() > 1000
 
 
 @pytest.mark.parametrize(

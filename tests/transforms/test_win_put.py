@@ -110,13 +110,13 @@ def test_bad_settings(options, error, message):
         dj.win_put(T.ring(4), SGD, **options)
 
 
-def test_warns_of_a_mailbox_that_is_never_written():
+def test_a_mailbox_that_is_never_written_is_refused():
     ring = T.ring(4)
-    with pytest.warns(UserWarning, match="worker 2 never writes to worker 1's"):
+    with pytest.raises(ValueError, match="worker 2 never writes to worker 1's"):
         dj.win_put(ring, SGD, send=[True, True, False, True])
     # Worker 0 speaks on even exchanges, and those all go to worker 1.
     halves = [[True] * 4, [False, True, True, True]]
-    with pytest.warns(UserWarning, match="worker 0 never writes to worker 3's"):
+    with pytest.raises(ValueError, match="worker 0 never writes to worker 3's"):
         dj.win_put(ring, SGD, send=halves, links=T.one_peer(ring))
     dj.win_put(ring, SGD, send=[*halves, halves[1]], links=T.one_peer(ring))
 

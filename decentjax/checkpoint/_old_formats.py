@@ -1,9 +1,10 @@
-"""Convert checkpoints of format 1, and the states in pickles of that time.
+"""Convert checkpoints of formats 1 and 2, and the states in pickles of that time.
 
 Format 1 named each state's class, so these names are data now, and must stay as they are.
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 
 from decentjax._trees import PyTree
 from decentjax.checkpoint._manifest import (
+    FORMAT,
     Keys,
     Manifest,
     by_path,
@@ -19,6 +21,8 @@ from decentjax.checkpoint._manifest import (
 )
 from decentjax.checkpoint._store import Store
 from decentjax.workers import local_row
+
+_Table = dict[Keys, Any]
 
 #: The endings of the folders that a save of format 1 was writing or removing.
 LEFT_OVER = (".partial", ".removed")
@@ -47,6 +51,7 @@ _CHANGED = {
         "QuasiGlobalMomentumState": "count velocity optimizer",
     }.items()
 }
+_NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 _MOVED = {
     ("ChocoState", "published"): ("mixer",),
     ("LowPrecisionState", "published"): ("mixer",),
@@ -59,6 +64,8 @@ OLD_STATES: dict[str, Any] = {
     name: collections.namedtuple(name, fields, module=__name__)
     for name, (fields, _) in _CHANGED.items()
 }
+#: Up to format 2, a link acted on the sum of its own outputs.
+OLD_LINK = collections.namedtuple("OLD_LINK", "total rule", module=__name__)
 
 
 def orbax_database(folder: Store) -> Any:
@@ -88,12 +95,72 @@ class Source(NamedTuple):
         return parts[0] if self.make is None else self.make(workers, *parts)
 
 
-def upgrade(saved: Manifest, like: PyTree) -> tuple[Manifest, dict[Keys, Source]]:
-    """`saved` as today's format would describe it, and where each of its leaves comes from."""
+def upgrade(saved: Manifest, like: PyTree, wanted: Manifest) -> tuple[Manifest, dict[Keys, Source]]:
+    """`saved` as today's format would describe it, and where each of its leaves comes from.
+
+    `wanted` describes `like`, the state that is restored into.
+    """
     records = by_path(saved["leaves"])
-    if saved["format"] > 1:
-        return saved, {path: Source((path,)) for path in records}
+    states, sources = by_path(saved.get("states", [])), {path: Source((path,)) for path in records}
+    if saved["format"] == FORMAT:
+        return saved, sources
     today = {path: node for path, node, _ in walk(like)}
+    if saved["format"] == 1:
+        states, sources = _from_format_1(saved, records, today)
+    states, sources, fresh = _from_format_2(states, sources, records, today, wanted)
+
+    def describe_leaf(source: Source) -> dict[str, Any]:
+        if source.make is None:
+            return records[source.paths[0]]
+        parts = [records[path] for path in source.paths]
+        structs = [jax.ShapeDtypeStruct((1, *p["shape"]), jnp.dtype(p["dtype"])) for p in parts]
+        made = jax.eval_shape(lambda parts: source(parts, 1), structs)
+        return {"shape": list(made.shape[1:]), "dtype": made.dtype.name}
+
+    leaves = [describe_leaf(source) | {"path": path} for path, source in sources.items()]
+    return saved | {
+        "states": [state | {"path": path} for path, state in states.items()],
+        "leaves": leaves + fresh,
+    }, sources
+
+
+def _from_format_2(
+    states: _Table, sources: _Table, records: _Table, today: _Table, wanted: Manifest
+) -> tuple[_Table, _Table, list[Any]]:
+    """Also the records of the leaves that start afresh, from the state that is restored into."""
+    new, has_masters = [], False
+    for path, node in today.items():
+        if getattr(node, "_fields", ()) == ("params", "handed_on", "gains", "rule"):
+            if _under(sources, (*path, "total")):
+                # Its mixer's copies were of that sum, and not of the parameters.
+                new += [(*path, field) for field in ("params", "handed_on", "gains")]
+                new.append((*path, "rule", "mixer"))
+                states = _without(states, (*path, "total")) | {path: {"fields": node._fields}}
+                sources = _without(sources, (*path, "total"))
+        elif path[-1:] == ("usual_weight",):
+            new.append(path)
+        has_masters |= any(getattr(node, "given_dtypes", ()))
+    fresh = []
+    for prefix in new:
+        states = _without(states, prefix) | _under(by_path(wanted["states"]), prefix)
+        sources = _without(sources, prefix)
+        for path, record in _under(by_path(wanted["leaves"]), prefix).items():
+            if isinstance(today[path], jax.ShapeDtypeStruct):
+                sources[path] = Source((), functools.partial(_zeros, record))
+            else:
+                fresh.append(record)
+    for path, record in by_path(wanted["leaves"]).items() if has_masters else ():
+        is_stored = path in records and path in sources and sources[path].make is None
+        if is_stored and records[path]["dtype"] in _NARROW and record["dtype"] == "float32":
+            sources[path] = Source((path,), lambda _, leaf: leaf.astype(jnp.float32))
+    return states, sources, fresh
+
+
+def _zeros(record: dict[str, Any], workers: int) -> jax.Array:
+    return jnp.zeros((workers, *record["shape"]), record["dtype"])
+
+
+def _from_format_1(saved: Manifest, records: _Table, today: _Table) -> tuple[_Table, _Table]:
     changed: dict[Keys, str] = {}
 
     def moved(path: Keys) -> Keys:
@@ -122,22 +189,14 @@ def upgrade(saved: Manifest, like: PyTree) -> tuple[Manifest, dict[Keys, Source]
         for keys, source in _new_leaves(name, path, records).items():
             if today.get((*here, *keys)) is not None:
                 sources = _without(sources, (*here, *keys)) | {(*here, *keys): source}
-
-    def describe_leaf(source: Source) -> dict[str, Any]:
-        if source.make is None:
-            return records[source.paths[0]]
-        parts = [records[path] for path in source.paths]
-        structs = [jax.ShapeDtypeStruct((1, *p["shape"]), jnp.dtype(p["dtype"])) for p in parts]
-        made = jax.eval_shape(lambda parts: source(parts, 1), structs)
-        return {"shape": list(made.shape[1:]), "dtype": made.dtype.name}
-
-    return saved | {
-        "states": [state | {"path": path} for path, state in states.items()],
-        "leaves": [describe_leaf(source) | {"path": path} for path, source in sources.items()],
-    }, sources
+    return states, sources
 
 
-def _without(table: dict[Keys, Any], prefix: Keys) -> dict[Keys, Any]:
+def _under(table: _Table, prefix: Keys) -> _Table:
+    return {path: value for path, value in table.items() if path[: len(prefix)] == prefix}
+
+
+def _without(table: _Table, prefix: Keys) -> _Table:
     return {path: value for path, value in table.items() if path[: len(prefix)] != prefix}
 
 
@@ -197,8 +256,14 @@ def upgrade_fit(state: PyTree, metadata: Any, is_same_run: bool, run: Any) -> tu
 
 
 def described_as_then(state: PyTree) -> Manifest:
-    """What format 1 would add to the manifest of `state`, if that has any `OLD_STATES` in it."""
+    """What the manifest of `state`, from an old pickle, would have said of its format."""
     tuples = [(path, type(node)) for path, node, _ in walk(state) if getattr(node, "_fields", None)]
     if not any(kind in OLD_STATES.values() for _, kind in tuples):
-        return {}
-    return {"format": 1, "classes": [{"path": path, "name": t.__name__} for path, t in tuples]}
+        return {"format": 2}
+    return {
+        "format": 1,
+        "classes": [
+            {"path": path, "name": "LinkState" if t is OLD_LINK else t.__name__}
+            for path, t in tuples
+        ],
+    }
