@@ -1,5 +1,6 @@
 """What is sent: encode one array into fewer bytes, and decode it."""
 
+from decentjax.compression._block_max import block_max
 from decentjax.compression._blockwise import block_top_k, blockwise
 from decentjax.compression._codec import Codec, compression_ratio
 from decentjax.compression._compressor import (
@@ -24,6 +25,7 @@ from decentjax.compression._tiles import TileTopK, cosine_transform
 __all__ = [
     "Compressor",
     "bfloat16",
+    "block_max",
     "block_top_k",
     "blockwise",
     "minmax_uint8",

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, restore
+from decentjax._trees import PyTree, on_cpus
+from decentjax.compression._compressor import Compressor, Term, as_real, restore, sum_of
 
 #: The last axis can be split over this many devices, even if blocks must then span rows.
 _LAST_AXIS_CUTS = 8
@@ -96,6 +97,9 @@ class ByBlocks(Compressor):
     @abc.abstractmethod
     def decode_blocks(self, payload: PyTree, size: int) -> jax.Array: ...
 
+    def sum_blocks(self, payloads: PyTree, size: int, term: Term) -> jax.Array:
+        return sum_of(lambda payload: term(self.decode_blocks(payload, size)), payloads)
+
     def encode(self, x: jax.Array) -> PyTree:
         x = as_real(x)
         blocks = Blocks.of(x.shape, self.block_size)
@@ -107,6 +111,43 @@ class ByBlocks(Compressor):
 
         blocks = Blocks.of(like.shape, self.block_size)
         return restore(blocks.keeping_explicit_axes(join, payload), like)
+
+    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
+        def join(both: PyTree) -> jax.Array:
+            return blocks.join(self.sum_blocks(both[1], blocks.size, term))
+
+        blocks, first = Blocks.of(like.shape, self.block_size), jax.tree.leaves(payloads)[0][0]
+        return restore(blocks.keeping_explicit_axes(join, (first, payloads)), like)
+
+
+class SparseBlocks(ByBlocks):
+    """Sends a few entries of each block. A sum of many payloads costs only those entries."""
+
+    @abc.abstractmethod
+    def entries(self, payload: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
+        """The values that were sent, and their places in the block, which all differ."""
+
+    def decode_blocks(self, payload: PyTree, size: int) -> jax.Array:
+        values, places = self.entries(payload, size)
+        return add_at(jnp.zeros_like(values, shape=(*values.shape[:-1], size)), values, places)
+
+    def sum_blocks(self, payloads: PyTree, size: int, term: Term) -> jax.Array:
+        values, places = self.entries(payloads, size)
+        zeros, sent = (
+            jnp.zeros_like(values, shape=(*values.shape[1:-1], size)),
+            (term(values), places),
+        )
+        if on_cpus():  # All payloads at once, so that a block is visited once.
+            shape = *values.shape[1:-1], len(values) * values.shape[-1]
+            return add_at(zeros, *(jnp.moveaxis(x, 0, -2).reshape(shape) for x in sent))
+        # An accelerator adds to one place in any order, and workers would round differently.
+        return jax.lax.scan(lambda total, one: (add_at(total, *one), None), zeros, sent)[0]
+
+
+@functools.partial(jnp.vectorize, signature="(n),(k),(k)->(n)")
+def add_at(block: jax.Array, values: jax.Array, places: jax.Array) -> jax.Array:
+    """Places past the block's end are padding, and are dropped."""
+    return block.at[places.astype(jnp.int32)].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def pad_to(x: jax.Array, length: int) -> jax.Array:

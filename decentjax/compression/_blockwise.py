@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from decentjax._checks import integer, real
 from decentjax._trees import PyTree
-from decentjax.compression._blocks import ByBlocks
+from decentjax.compression._blocks import ByBlocks, SparseBlocks
 from decentjax.compression._compressor import Compressor, rebuilt_by
-from decentjax.compression._levels import checked_bits, dequantize, magnitudes, quantize
-from decentjax.compression._sparse import kept_count
+from decentjax.compression._levels import checked_bits, dequantize, quantize
+from decentjax.compression._sparse import kept_count, places_in_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Blockwise(ByBlocks):
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockTopK(ByBlocks):
+class BlockTopK(SparseBlocks):
     fraction: float
     block_size: int
     bits: int | None
@@ -46,36 +45,28 @@ class BlockTopK(ByBlocks):
         return self.fraction * (Blockwise(self.bits, self.block_size).fidelity if self.bits else 1)
 
     def encode_blocks(self, blocks: jax.Array) -> PyTree:
-        size, axis = blocks.shape[-1], blocks.ndim - 1
+        size = blocks.shape[-1]
         dtype = jnp.uint8 if size <= 2**8 else jnp.uint16 if size <= 2**16 else jnp.uint32
-        # lax.top_k would gather a sharded array. Magnitudes are ordered as their bits are,
-        # and integers sort faster.
-        order = lax.bitcast_convert_type(magnitudes(blocks), f"int{8 * blocks.itemsize}")
-        every_place = lax.broadcasted_iota(dtype, blocks.shape, axis)
-        _, values, places = lax.sort((-order, blocks, every_place), axis, is_stable=True)
-        count = kept_count(self.fraction, size)
-        values, places = values[..., :count], places[..., :count]
-        return quantize(values, self.bits) if self.bits else values, places
+        places = places_in_rows(blocks, kept_count(self.fraction, size))
+        values = jnp.take_along_axis(blocks, places, -1)
+        return quantize(values, self.bits) if self.bits else values, places.astype(dtype)
 
-    def decode_blocks(self, payload: PyTree, size: int) -> jax.Array:
-        def fill(values: jax.Array, places: jax.Array) -> jax.Array:
-            return jnp.zeros_like(values, shape=size).at[places].set(values)
-
+    def entries(self, payload: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
         values, places = payload
-        if self.bits:
-            values = dequantize(values, self.bits, places.shape[-1])
-        return jnp.vectorize(fill, signature="(k),(k)->(n)")(values, places.astype(jnp.int32))
+        return dequantize(values, self.bits, places.shape[-1]) if self.bits else values, places
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilt_by(block_top_k, self)
 
 
 def blockwise(bits: int, block_size: int = 64) -> Compressor:
-    """Round each block to `2**bits - 1` evenly spaced values from `-scale` to `scale`.
+    """Round each block to a few values from `-scale` to `scale`.
 
-    With 4 or 8 bits the scale is the block's largest magnitude, and the error is at most
-    `scale / (2**bits - 2)`. With 2 bits it is fitted to lower the squared error. Zeros and constant
-    arrays are exact. If an entry is not finite, its block decodes as NaN.
+    With 4 or 8 bits these are `2**bits - 1` evenly spaced values, the scale is the block's largest
+    magnitude, and the error is at most `scale / (2**bits - 2)`. With 2 bits the scale is fitted to
+    lower the squared error, and the values are ±scale and ±0.3 scale; or ±scale and 0, if that is
+    closer or the block holds a zero. Zeros and constant arrays are exact. If an entry is not
+    finite, its block decodes as NaN.
 
     A block is a run along the last axis if that is a multiple of `8 * block_size`, and may
     otherwise span rows. Either way a leaf stays sharded when an axis is split over 2, 4 or 8

@@ -1,7 +1,8 @@
 """Apply a compressor to a whole pytree, as one message."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from decentjax._packing import Packing
 from decentjax._trees import PyTree, nbytes
 from decentjax.compression._blocks import Blocks, ByBlocks
-from decentjax.compression._compressor import Compressor, as_real, checked_key
+from decentjax.compression._compressor import Compressor, Term, as_real, checked_key
 
 
 class Codec:
@@ -46,8 +47,14 @@ class Codec:
         return jax.tree.map(_to_bytes, payloads) if self._mixed else payloads
 
     def decode_joined(self, message: PyTree) -> list[jax.Array]:
-        payloads = jax.tree.map(_from_bytes, message, self._payloads) if self._mixed else message
-        return self._layout.decode(payloads)
+        return self._layout.decode(self._payloads_in(message))
+
+    def sum_joined(self, messages: PyTree, term: Term = lambda x: x) -> list[jax.Array]:
+        """The sum of `term` of the decoded entries, over the leading axis of `messages`."""
+        return self._layout.sum(self._payloads_in(messages), term)
+
+    def _payloads_in(self, message: PyTree) -> list[PyTree]:
+        return jax.tree.map(_from_bytes, message, self._payloads) if self._mixed else message
 
     def without_padding(
         self, joined: list[jax.Array], number: Any, count: int, whole: PyTree
@@ -93,9 +100,21 @@ class _ByLeaf(Packing):
     def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
         return self.map(self._decode_leaf, payloads)
 
+    def sum(self, payloads: list[PyTree], term: Term) -> list[jax.Array]:
+        def add_up(place: int, payloads: PyTree) -> jax.Array:
+            like = self._leaves[place]
+            return self._checked(self._compressor.decode_sum(payloads, like, term), like)
+
+        stack_first = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
+        pairs = zip(self.groups, payloads, strict=True)
+        return self.map(add_up, [stack_first(x) if len(group) > 1 else x for group, x in pairs])
+
     def _decode_leaf(self, place: int, payload: PyTree) -> jax.Array:
         like = self._leaves[place]
-        leaf = jnp.asarray(self._compressor.decode(payload, like), like.dtype)
+        return self._checked(self._compressor.decode(payload, like), like)
+
+    def _checked(self, decoded: Any, like: Any) -> jax.Array:
+        leaf = jnp.asarray(decoded, like.dtype)
         if leaf.shape != like.shape:
             raise ValueError(
                 f"{type(self._compressor).__name__}.decode must return an array of like.shape, "
@@ -125,7 +144,12 @@ class _ByBlock(Packing):
         return [self._compressor.encode_blocks(as_real(x)) for x in matrices]
 
     def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
-        decode = self._compressor.decode_blocks
+        return self._each_group(self._compressor.decode_blocks, payloads)
+
+    def sum(self, payloads: list[PyTree], term: Term) -> list[jax.Array]:
+        return self._each_group(functools.partial(self._compressor.sum_blocks, term=term), payloads)
+
+    def _each_group(self, decode: Callable[..., jax.Array], payloads: Any) -> list[jax.Array]:
         return [
             decode(payload, self._blocks[i].size).astype(self._leaves[i].dtype)
             for (i, *_), payload in zip(self.groups, payloads, strict=True)

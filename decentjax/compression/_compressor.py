@@ -3,14 +3,18 @@
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from decentjax._checks import real
 from decentjax._trees import PyTree, wide_dtype
+
+#: What a decoded entry adds to a sum. It must be zero for zero.
+Term: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
 class Compressor(abc.ABC):
@@ -46,6 +50,10 @@ class Compressor(abc.ABC):
     def decode(self, payload: PyTree, like: Any) -> jax.Array:
         """An approximation of the encoded array, whose `shape` and `dtype` are those of `like`."""
 
+    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
+        # The sum of `term(decode(payload))` over a leading axis. Sparse ones have a faster way.
+        return sum_of(lambda payload: term(self.decode(payload, like)), payloads)
+
     @property
     def fidelity(self) -> float:
         """A cautious guess, in (0, 1], at how much of an array one message carries.
@@ -61,6 +69,12 @@ class Compressor(abc.ABC):
     def expands(self) -> bool:
         # Whether the error may exceed the array, which makes error feedback and CHOCO diverge.
         return False
+
+
+def sum_of(decode: Callable[[PyTree], jax.Array], payloads: PyTree) -> jax.Array:
+    """One payload at a time, since all decoded at once would take a model's memory for each."""
+    first, rest = (jax.tree.map(operator.itemgetter(i), payloads) for i in (0, slice(1, None)))
+    return jax.lax.scan(lambda total, one: (total + decode(one), None), decode(first), rest)[0]
 
 
 def checked_compressor(compressor: Any) -> Compressor:

@@ -9,6 +9,9 @@ import numpy as np
 from decentjax._checks import integer
 from decentjax.compression._blocks import pad_to
 
+#: With four levels, the small size over the large one. This is best for Gaussian entries.
+_SMALL = 0.3
+
 
 def checked_bits(bits: Any) -> int:
     bits = integer("bits", bits)
@@ -21,9 +24,9 @@ def top_level(bits: int) -> int:
     return 2 ** (bits - 1) - 1
 
 
-def pack(levels: jax.Array, bits: int) -> jax.Array:
-    """Whole numbers of magnitude at most `top_level(bits)`, in `bits` bits each."""
-    codes = (levels + top_level(bits)).astype(jnp.uint8 if bits <= 8 else jnp.uint16)
+def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
+    """Whole numbers below `2**bits`, in 1, 2, 4, 8 or 16 bits each."""
+    codes = codes.astype(jnp.uint8 if bits <= 8 else jnp.uint16)
     if bits >= 8:
         return codes
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
@@ -32,12 +35,21 @@ def pack(levels: jax.Array, bits: int) -> jax.Array:
     return (codes << shifts.reshape(*[1] * (codes.ndim - 1), -1)).sum(-1, dtype=jnp.uint8)
 
 
+def unpack_codes(codes: jax.Array, bits: int, length: int) -> jax.Array:
+    if bits >= 8:
+        return codes
+    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(*[1] * codes.ndim, -1)
+    fields = (codes[..., None] >> shifts) & (2**bits - 1)
+    return fields.reshape(*codes.shape[:-1], codes.shape[-1] * shifts.size)[..., :length]
+
+
+def pack(levels: jax.Array, bits: int) -> jax.Array:
+    """Whole numbers of magnitude at most `top_level(bits)`, in `bits` bits each."""
+    return pack_codes(levels + top_level(bits), bits)
+
+
 def unpack(codes: jax.Array, bits: int, length: int, dtype: Any) -> jax.Array:
-    if bits < 8:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(*[1] * codes.ndim, -1)
-        fields = (codes[..., None] >> shifts) & (2**bits - 1)
-        codes = fields.reshape(*codes.shape[:-1], codes.shape[-1] * shifts.size)[..., :length]
-    return codes.astype(dtype) - top_level(bits)
+    return unpack_codes(codes, bits, length).astype(dtype) - top_level(bits)
 
 
 def magnitudes(x: jax.Array) -> jax.Array:
@@ -56,25 +68,44 @@ def normalize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def quantize(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    """Round each row to the nearest of evenly spaced values from -scale to scale.
+    """Round each row to the nearest of a few values from -scale to scale.
 
-    Zero is one of them, so no entry's error exceeds the entry, as error feedback needs.
+    The error is never larger than the row, as error feedback needs.
     """
     unit, scale = normalize(x)
-    if bits == 2:
-        # With three values, the largest magnitude would round most entries to zero. Each of
-        # Lloyd's iterations lowers the squared error.
-        fitted = jnp.ones_like(scale)
-        for _ in range(3):
-            kept = jnp.abs(unit) > fitted / 2
-            total = jnp.where(kept, jnp.abs(unit), 0).sum(-1, keepdims=True)
-            fitted = total / jnp.maximum(kept.sum(-1, keepdims=True, dtype=total.dtype), 1)
-        return pack(jnp.where(jnp.abs(unit) > fitted / 2, jnp.sign(unit), 0), bits), scale * fitted
-    return pack(jnp.round(unit * top_level(bits)), bits), scale
+    if bits > 2:
+        return pack(jnp.round(unit * top_level(bits)), bits), scale
+    # The largest magnitude as a scale would round most entries to the smallest size.
+    size = jnp.abs(unit)
+    three = jnp.ones_like(scale)
+    for _ in range(3):
+        three, gain_of_three = _refitted(size, three, 0.0)
+    four, gain_of_four = _refitted(size, 1.25 * three, _SMALL)
+    has_four = (gain_of_four > gain_of_three) & (size > 0).all(-1, keepdims=True)
+    is_large = size > jnp.where(has_four, four * (1 + _SMALL), three) / 2
+    of_three = jnp.where(is_large, jnp.sign(unit), 0) + 1
+    of_four = 2 * (unit < 0).astype(unit.dtype) + is_large.astype(unit.dtype)
+    codes = pack_codes(jnp.where(has_four, of_four, of_three), bits)
+    return codes, scale * jnp.where(has_four, -four, three)
+
+
+def _refitted(size: jax.Array, scale: jax.Array, small: float) -> tuple[jax.Array, jax.Array]:
+    """One of Lloyd's iterations for the sizes `small * scale` and `scale`.
+
+    Returns the new scale, and by how much it lowers the squared error from that of sending zeros.
+    """
+    levels = jnp.where(size > scale * (1 + small) / 2, 1, small).astype(size.dtype)
+    overlap, norm = (levels * size).sum(-1, keepdims=True), (levels**2).sum(-1, keepdims=True)
+    scale = overlap / jnp.where(norm > 0, norm, 1)
+    return scale, scale * overlap
 
 
 def dequantize(payload: tuple[jax.Array, jax.Array], bits: int, length: int) -> jax.Array:
+    """With 2 bits, a negative scale marks a row of four levels. The others have zero and ±scale."""
     codes, scale = payload
     levels, top = unpack(codes, bits, length, scale.dtype), top_level(bits)
+    if bits == 2:
+        of_four = jnp.where(jnp.abs(levels) == 1, _SMALL, 1) * jnp.where(levels > 0, 1, -1)
+        return jnp.where(scale < 0, of_four.astype(scale.dtype), levels) * scale
     # XLA divides by a constant through its rounded reciprocal, and the ends must be exact.
     return jnp.where(jnp.abs(levels) == top, jnp.sign(levels), levels / top) * scale

@@ -10,7 +10,8 @@ from jax import lax
 
 from decentjax._checks import real
 from decentjax._trees import PyTree
-from decentjax.compression._compressor import Compressor, as_real, rebuilt_by, restore
+from decentjax.compression._blocks import add_at
+from decentjax.compression._compressor import Compressor, Term, as_real, rebuilt_by, restore
 from decentjax.compression._levels import magnitudes
 
 
@@ -19,9 +20,21 @@ def kept_count(fraction: float, size: int) -> int:
     return math.ceil(fraction * size * (1 - 1e-12))
 
 
-def _may_be_sharded() -> bool:
-    mesh = jax.sharding.get_abstract_mesh()
+def _is_split(mesh: Any) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def _may_be_sharded() -> bool:
+    return _is_split(jax.sharding.get_abstract_mesh())
+
+
+def places_in_rows(x: jax.Array, count: int) -> jax.Array:
+    """The places of each row's `count` largest magnitudes. The rows stay on their devices."""
+    if not (_may_be_sharded() or _is_split(jax.typeof(x).sharding.mesh)):
+        return lax.top_k(magnitudes(x), count)[1]
+    # lax.top_k would gather them. Magnitudes are ordered as their bits are, and integers sort faster.
+    order = lax.bitcast_convert_type(magnitudes(x), f"int{8 * x.itemsize}")
+    return jnp.argsort(-order, axis=-1, stable=True)[..., :count]
 
 
 def whole(x: jax.Array) -> jax.Array:
@@ -54,6 +67,15 @@ class TopK(Compressor):
         return restore(
             dense.at[places.astype(jnp.int32)].set(values) if dense.size else dense, like
         )
+
+    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
+        values, places = payloads
+        total = jnp.zeros_like(values, shape=math.prod(like.shape))
+        if total.size:
+            total, _ = lax.scan(
+                lambda x, one: (add_at(x, *one), None), total, (term(values), places)
+            )
+        return restore(total, like)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilt_by(top_k, self)

@@ -223,23 +223,12 @@ class GatheredMean(MeanOfIncrements):
         pending = codec.join(pending)
         message = codec.encode_joined(pending, round_key(self.compressor, state.draws, axis.rank()))
         messages = all_gather(message, axis, invariant=axis.size == axis.world)
-
-        def heard(message: PyTree) -> tuple[PyTree, PyTree]:
-            values = codec.decode_joined(message)
-            sent = jax.tree.map(lambda x: (x != 0).astype(x.dtype), values)
-            return values, sent if self.over_senders else None
-
-        # One message at a time, since all decoded at once would take a model's memory for each.
-        (total, senders), _ = jax.lax.scan(
-            lambda sums, message: (optax.tree.add(sums, heard(message)), None),
-            heard(jax.tree.map(lambda x: x[0], messages)),
-            jax.tree.map(lambda x: x[1:], messages),
-            length=axis.size - 1,
-        )
+        result = codec.sum_joined(messages)
         if self.over_senders:
-            result = jax.tree.map(lambda x, count: x / jnp.maximum(count, 1), total, senders)
+            senders = codec.sum_joined(messages, lambda x: (x != 0).astype(x.dtype))
+            result = [x / jnp.maximum(count, 1) for x, count in zip(result, senders, strict=True)]
         else:
-            result = jax.tree.map(lambda x: x / axis.size, total)
+            result = [x / axis.size for x in result]
         draws = None if state.draws is None else state.draws + 1
         residual = lost(pending, codec.decode_joined(message))
         result, residual = map(codec.split, (result, residual))
