@@ -1,6 +1,7 @@
 """Data-parallel training that communicates less, as optax transformations."""
 
 from decentjax import compression, damping, mixers, ordering, topology, windows
+from decentjax._grid import SweepResult
 from decentjax._saved import load
 from decentjax.checkpoint import Checkpoints
 from decentjax.cluster import BackgroundAverage, SigtermNotice, initialize
@@ -20,7 +21,6 @@ from decentjax.training import (
     FitResult,
     Loss,
     StopTraining,
-    SweepResult,
     Trainer,
     accumulate_gradients,
     fit,
@@ -31,6 +31,7 @@ from decentjax.transforms import (
     accumulate,
     algorithm_names,
     allreduce,
+    auto,
     by_name,
     bytegrad,
     choco,
@@ -76,6 +77,7 @@ __all__ = [
     "accumulate_gradients",
     "algorithm_names",
     "allreduce",
+    "auto",
     "broadcast",
     "by_name",
     "bytegrad",

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from decentjax._checks import choice, integer
+from decentjax._grid import SweepResult
 from decentjax.topology import Topology
-from decentjax.training import SweepResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,7 +13,7 @@ import decentjax
 SOURCE = Path(decentjax.__file__).parent
 #: A package imports only from those before it.
 LAYERS = [
-    *("_checks", "_trees", "_packing", "_nnx", "_progress", "_urls"),
+    *("_checks", "_trees", "_packing", "_nnx", "_progress", "_urls", "_grid"),
     *("topology", "compression", "collectives", "windows", "mixers", "transforms"),
     *("damping", "ordering", "workers", "cluster", "data", "checkpoint", "islands", "_saved"),
     *("training", "launch", "sklearn", "plot", "_language", "cli", "__main__"),

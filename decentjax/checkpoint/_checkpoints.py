@@ -21,6 +21,7 @@ from decentjax.checkpoint import _manifest as manifests
 from decentjax.checkpoint._claim import Claim, hold
 from decentjax.checkpoint._folder import Entry
 from decentjax.checkpoint._manifest import Manifest
+from decentjax.checkpoint._plans import as_saved, read_with_plans
 from decentjax.checkpoint._read import comparable, matching_sources, place, read_checked, read_into
 from decentjax.checkpoint._save import Save
 from decentjax.checkpoint._settings import warn_of_saved_settings
@@ -254,8 +255,10 @@ class Checkpoints:
             try:
                 saved = self._manifest(entry)
                 same = self._difference(saved, folder) is None
-                upgraded, _ = comparable(saved, state, new)
-                manifests.require_alike(upgraded, new, origin, lambda _: same)  # noqa: B023
+                like = as_saved(state, saved, self.workers)
+                wanted = new if like is state else manifests.describe(like, self.workers.size)
+                upgraded, _ = comparable(saved, like, wanted)
+                manifests.require_alike(upgraded, wanted, origin, lambda _: same)  # noqa: B023
                 if entry.step <= new["step"]:
                     return
                 anywhere = NamedSharding(self.workers.mesh, P())
@@ -276,11 +279,15 @@ class Checkpoints:
         folder, saved = self._store / entry.name, self._manifest(entry)
         origin, difference = f"The checkpoint {folder}", self._difference(saved, folder)
         carried = None if difference is None else parts or ()
-        sources = matching_sources(saved, like, self.workers.size, carried, origin)
-        if difference and parts is None:
-            raise ValueError(f"{origin} {difference}. {self._HOW_TO_RESIZE}")
-        read = functools.partial(read_checked, folder, saved)
-        state = read_into(like, sources, read, saved, self.workers)
+
+        def read(like: PyTree) -> PyTree:
+            sources = matching_sources(saved, like, self.workers.size, carried, origin)
+            if difference and parts is None:
+                raise ValueError(f"{origin} {difference}. {self._HOW_TO_RESIZE}")
+            checked = functools.partial(read_checked, folder, saved)
+            return read_into(like, sources, checked, saved, self.workers)
+
+        state = read_with_plans(read, like, saved, self.workers)
         if manifests.is_of_fit(saved) and "epoch" not in like:
             _require_closed_windows(state, origin)
         positions = saved.get("process_metadata", [])

@@ -11,6 +11,7 @@ import numpy as np
 
 from decentjax._checks import CorruptError
 from decentjax._trees import PyTree, Shared, is_key
+from decentjax.checkpoint._plans import describe_plans
 from decentjax.checkpoint._store import Store
 
 FORMAT = 3
@@ -45,7 +46,8 @@ def describe(state: PyTree, workers: int) -> Manifest:
             leaf |= {"given_dtype": dtype} if dtype else {}
     if len(by_path(leaves)) < len(leaves):
         raise ValueError("Two leaves of the state have keys that print alike. Rename one.")
-    return {"format": FORMAT, "workers": workers, "states": states, "leaves": leaves}
+    plans = {"plans": found} if (found := describe_plans(state)) else {}
+    return {"format": FORMAT, "workers": workers, "states": states, "leaves": leaves, **plans}
 
 
 def _describe_leaf(path: Keys, leaf: Any, skip: int) -> dict[str, Any]:

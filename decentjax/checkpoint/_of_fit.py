@@ -21,6 +21,7 @@ from decentjax.checkpoint._old_formats import (
     comparable_fingerprints,
     upgrade_fit,
 )
+from decentjax.checkpoint._plans import read_with_plans
 from decentjax.checkpoint._read import matching_sources, read_into
 from decentjax.checkpoint._settings import with_new_settings
 from decentjax.checkpoint._store import Store
@@ -187,13 +188,16 @@ class Snapshot:
     def restore(self, like: PyTree, workers: Workers, parts: Collection[str]) -> Restored:
         """`like`, with copies of these parts; averaged, if other workers made them."""
         saved, wanted = self.manifest, {name: like[name] for name in parts}
-        sources = matching_sources(saved, wanted, workers.size, None, "resume_from")
 
-        def read(shardings: dict[int, Sharding]) -> list[dict[int, jax.Array]]:
+        def copies(shardings: dict[int, Sharding]) -> list[dict[int, jax.Array]]:
             return [{i: _copied(self.leaves[i], sharding) for i, sharding in shardings.items()}]
 
+        def read(like: PyTree) -> PyTree:
+            sources = matching_sources(saved, like, workers.size, None, "resume_from")
+            return read_into(like, sources, copies, saved, workers)
+
         with jax.set_mesh(None):
-            state = with_new_settings(read_into(wanted, sources, read, saved, workers), wanted)
+            state = with_new_settings(read_with_plans(read, wanted, saved, workers), wanted)
         step, positions = int(local_row(state["step"])), [saved["position"]] * jax.process_count()
         return Restored(step, like | state, saved["metadata"], saved["workers"], positions)
 

@@ -14,7 +14,8 @@ from decentjax.workers import Workers
 #: Where processes fail differently, all raise the kind that comes first here. So an error that
 #: ends the job wins over one that only makes it fall back to an older checkpoint.
 _KINDS = (RuntimeError, OSError, TypeError, ValueError, CorruptError)
-_PAGE = 4096
+#: Small, since `fit` agrees on something every second, over links that may be slow.
+_PAGE = 128
 
 #: Takes an array of this process, and gives a row for each process.
 Gather = Callable[[np.ndarray], np.ndarray]

@@ -1,5 +1,6 @@
 """Refuse processes that would run different programs, and so hang or mix up their messages."""
 
+import dataclasses
 import hashlib
 import numbers
 import warnings
@@ -14,6 +15,7 @@ from decentjax._trees import PyTree
 from decentjax.cluster._agree import on_all
 from decentjax.damping import Damper, scales_by_damper
 from decentjax.ordering import Sorter
+from decentjax.transforms import AutoState, Plan, map_auto_states
 from decentjax.workers import Workers
 
 _SAME = "Every process must give fit the same arguments"
@@ -62,13 +64,17 @@ def _digest(workers: Workers, tx: Any, params: PyTree) -> str:
     """A digest of what `tx` compiles to, with its constants, such as a topology's weights."""
 
     def step(params: PyTree) -> PyTree:
-        state = tx.init(params)
+        state = map_auto_states(_with_some_plan, tx.init(params))
         extra = {"value": jnp.ones(())} | ({"lr_scale": 1.0} if scales_by_damper(state) else {})
         return optax.with_extra_args_support(tx).update(params, state, params, **extra)
 
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((workers.size, *x.shape), x.dtype), params)
     with warnings.catch_warnings(action="ignore"):  # They come again when training starts.
         return hashlib.sha256(workers.map(step).lower(rows).as_text().encode()).hexdigest()
+
+
+def _with_some_plan(auto: AutoState) -> AutoState:
+    return dataclasses.replace(auto, plan=auto.plan or Plan())
 
 
 def _require_same(describe: Callable[[], dict[str, Any]]) -> None:

@@ -18,10 +18,12 @@ from decentjax.collectives._axis import (
 )
 from decentjax.collectives._control import cond, repeat, switch
 from decentjax.collectives._exchange import by_row, constant, difference, value, weighted
+from decentjax.collectives._hashes import checksum, sketch
 from decentjax.collectives._meter import (
     Meter,
     add_counts,
     as_count,
+    between_machines_only,
     count_as_float,
     count_value,
     metering,
@@ -55,6 +57,8 @@ from decentjax.collectives._reduce import broadcast, consensus_distance, maximum
 from decentjax.collectives._scatter import (
     all_gather,
     all_to_all,
+    chunking,
+    dealt_shape,
     from_chunks,
     gather_chunks,
     mean_of_rows,

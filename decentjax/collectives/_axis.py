@@ -45,6 +45,11 @@ class Axis:
         """The number of workers in all groups together."""
         return self.devices * self.per_device
 
+    @property
+    def is_machine(self) -> bool:
+        """Whether this came from `within`."""
+        return self.stride == 1 and self.size < self.world
+
     def within(self, local_size: int) -> "Axis":
         """Groups of `local_size` consecutive workers: the workers of one machine."""
         return dataclasses.replace(self, size=local_size)

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from decentjax.collectives._axis import Axis
+
 _BASE = 2**30
 
 # A function that comes from JAX's cache is not traced, and so records nothing. This context is part
@@ -91,6 +93,24 @@ def metering() -> Iterator[Meter]:
 
 def unmetered() -> contextlib.AbstractContextManager[None]:
     return _activate(None)
+
+
+_counts_machines = contextvars.ContextVar("counts_machines", default=True)
+
+
+@contextlib.contextmanager
+def between_machines_only() -> Iterator[None]:
+    """Leave out of the count what the workers of one machine hand to each other."""
+    token = _counts_machines.set(False)
+    try:
+        yield
+    finally:
+        _counts_machines.reset(token)
+
+
+def record_on(axis: Axis, sent: int) -> None:
+    if _counts_machines.get() or not axis.is_machine:
+        record(sent)
 
 
 def record(sent: int | jax.Array) -> None:

@@ -11,14 +11,14 @@ from jax import lax
 from decentjax._checks import integer
 from decentjax._trees import PyTree, cast_like, is_floating, is_key, nbytes, widen
 from decentjax.collectives._axis import WORKERS, Axis, AxisName, model_is_sharded, resolve
-from decentjax.collectives._meter import record, unmetered
+from decentjax.collectives._meter import record_on, unmetered
 from decentjax.collectives._scatter import all_gather, gather_chunks, scatter_mean
 from decentjax.collectives._wire import buckets_of, is_narrow, send_tree
 
 
 def record_allreduce(tree: PyTree, axis: Axis) -> None:
     """A scatter and a gather: each worker sends 2 (n - 1) / n times the tree."""
-    record(2 * (axis.size - 1) * nbytes(tree) * (axis.world // axis.size))
+    record_on(axis, 2 * (axis.size - 1) * nbytes(tree) * (axis.world // axis.size))
 
 
 def _reduce(operation: Callable[..., Any], tree: PyTree, axis: Axis) -> PyTree:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +12,9 @@ import scipy.sparse
 from jax import lax
 
 from decentjax._trees import PyTree, cast_like, nbytes, widen
-from decentjax.collectives._axis import Axis
+from decentjax.collectives._axis import Axis, model_is_sharded
 from decentjax.collectives._exchange import exchange
-from decentjax.collectives._meter import record, unmetered
+from decentjax.collectives._meter import record_on, unmetered
 from decentjax.collectives._wire import send_tree
 from decentjax.topology import Topology, from_matrix
 
@@ -26,7 +27,7 @@ def all_gather(tree: PyTree, axis: Axis, *, invariant: bool = False) -> PyTree:
     `invariant` tells a checked `shard_map` that the result is the same on all devices.
     """
     tree = axis.vary(tree)
-    record(axis.world * (axis.size - 1) * nbytes(tree))
+    record_on(axis, axis.world * (axis.size - 1) * nbytes(tree))
     if _on_one_device(axis):
         members = slice(None) if axis.size == axis.per_device else _local_members(axis)
         return jax.tree.map(lambda x: axis.block(x)[members], tree)
@@ -46,7 +47,7 @@ def all_gather(tree: PyTree, axis: Axis, *, invariant: bool = False) -> PyTree:
 def all_to_all(tree: PyTree, axis: Axis) -> PyTree:
     """Send row `j` of each leaf to member `j`; row `j` of the result came from member `j`."""
     tree = axis.vary(tree)
-    record(axis.world * (axis.size - 1) * nbytes(tree) // axis.size)
+    record_on(axis, axis.world * (axis.size - 1) * nbytes(tree) // axis.size)
     if _on_one_device(axis):
         return jax.tree.map(lambda x: axis.block(x)[_local_members(axis), axis.rank()], tree)
     if axis.size < axis.world and axis.per_device > 1:
@@ -76,6 +77,45 @@ def from_chunks(chunks: jax.Array, like: Any) -> jax.Array:
     return chunks.ravel()[: like.size].reshape(like.shape)
 
 
+def _comb_axis(shape: tuple[int, ...], count: int, is_sharded: bool) -> int | None:
+    """An axis to deal out entry by entry: the first that `count` divides.
+
+    Flattening would gather a sharded leaf, so there the longest axis is padded instead.
+    """
+    even = next((i for i, size in enumerate(shape) if size and size % count == 0), None)
+    return int(np.argmax(shape)) if even is None and shape and is_sharded else even
+
+
+def dealt_shape(shape: tuple[int, ...], count: int, is_sharded: bool) -> tuple[int, ...]:
+    """That of one row of `deal`."""
+    if (i := _comb_axis(shape, count, is_sharded)) is None:
+        return (-(-math.prod(shape) // count),)
+    return (*shape[:i], -(-shape[i] // count), *shape[i + 1 :])
+
+
+def deal(leaf: jax.Array, count: int) -> jax.Array:
+    """Like `to_chunks`, but the rows stay sharded as `leaf` is."""
+    if (i := _comb_axis(leaf.shape, count, model_is_sharded())) is None:
+        return to_chunks(leaf, count)
+    if short := -leaf.shape[i] % count:
+        leaf = jnp.pad(leaf, [(0, short * (axis == i)) for axis in range(leaf.ndim)])
+    shape = (*leaf.shape[:i], leaf.shape[i] // count, count, *leaf.shape[i + 1 :])
+    return jnp.moveaxis(leaf.reshape(shape), i + 1, 0)
+
+
+def collect(rows: jax.Array, like: Any) -> jax.Array:
+    """The inverse of `deal`."""
+    if (i := _comb_axis(like.shape, len(rows), model_is_sharded())) is None:
+        return from_chunks(rows, like)
+    shape = (*like.shape[:i], len(rows) * rows.shape[i + 1], *like.shape[i + 1 :])
+    return lax.slice_in_dim(jnp.moveaxis(rows, 0, i + 1).reshape(shape), 0, like.shape[i], axis=i)
+
+
+def chunking(keeps_shards: bool) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
+    """How to cut a leaf into rows, and to join them. Flat chunks are quicker."""
+    return (deal, collect) if keeps_shards else (to_chunks, from_chunks)
+
+
 def mean_of_rows(rows: jax.Array) -> jax.Array:
     """XLA's CPU reduction over a few long rows takes many times longer than adding them up."""
     if len(rows) > _MAX_UNROLLED:
@@ -83,17 +123,21 @@ def mean_of_rows(rows: jax.Array) -> jax.Array:
     return functools.reduce(jnp.add, [rows[k] for k in range(len(rows))]) / len(rows)
 
 
-def scatter_mean(tree: PyTree, axis: Axis) -> PyTree:
+def scatter_mean(tree: PyTree, axis: Axis, *, flat: bool = False) -> PyTree:
     """This member's chunk of each leaf's mean over the group. `gather_chunks` completes it."""
-    chunks = all_to_all(jax.tree.map(lambda x: to_chunks(x, axis.size), tree), axis)
+    cut, _ = chunking(model_is_sharded() and not flat)
+    chunks = all_to_all(jax.tree.map(lambda x: cut(x, axis.size), tree), axis)
     # About the first row, so that the mean of equal values is that value.
     means = jax.tree.map(lambda rows: rows[0] + mean_of_rows(rows - rows[0]), widen(chunks))
     return cast_like(means, tree)
 
 
-def gather_chunks(chunks: PyTree, like: PyTree, axis: Axis, *, invariant: bool = False) -> PyTree:
+def gather_chunks(
+    chunks: PyTree, like: PyTree, axis: Axis, *, flat: bool = False, invariant: bool = False
+) -> PyTree:
     """Join the members' chunks into leaves of the shapes in `like`."""
-    return jax.tree.map(from_chunks, all_gather(chunks, axis, invariant=invariant), like)
+    _, join = chunking(model_is_sharded() and not flat)
+    return jax.tree.map(join, all_gather(chunks, axis, invariant=invariant), like)
 
 
 def _on_one_device(axis: Axis) -> bool:

@@ -13,6 +13,7 @@ from decentjax._trees import PyTree, cast_like, cut, displacement, on_cpus, wide
 from decentjax.collectives._accelerators import without_overlap
 from decentjax.collectives._axis import Axis, model_is_sharded
 from decentjax.collectives._exchange import weighted
+from decentjax.collectives._hashes import hashed
 from decentjax.collectives._meter import unmetered
 from decentjax.collectives._reduce import mean, record_allreduce
 from decentjax.collectives._wire import is_narrow
@@ -101,7 +102,7 @@ def _digits(rows: Packing, values: list[jax.Array]) -> jax.Array:
     """A row for each leaf: its hash, as three small numbers that add up exactly."""
 
     def by_leaf(group: list[int], x: jax.Array) -> jax.Array:
-        words = _hashed(x)
+        words = hashed(x)
         if len(group) == 1:
             return words.sum(dtype=jnp.uint32)
         by_row = words.sum(range(1, words.ndim), dtype=jnp.uint32)
@@ -110,18 +111,3 @@ def _digits(rows: Packing, values: list[jax.Array]) -> jax.Array:
     hashes = jnp.hstack(list(map(by_leaf, rows.groups, values)))
     shifts = 21 * lax.broadcasted_iota("uint32", (1, 3), 1) // 2
     return ((hashes[:, None] >> shifts) % 2048).astype(jnp.float32)
-
-
-def _hashed(leaf: jax.Array) -> jax.Array:
-    """A hash of each entry and its place."""
-    leaf = lax.stop_gradient(widen(leaf))
-    parts = jnp.stack([leaf.real, leaf.imag], -1) if jnp.iscomplexobj(leaf) else leaf
-    words = lax.bitcast_convert_type(parts, jnp.uint32)
-    place = jnp.ones_like(words)
-    for dimension in range(words.ndim):
-        place = place * jnp.uint32(0x9E3779B1) + lax.broadcasted_iota(
-            "uint32", words.shape, dimension
-        )
-    for factor in (place * 2 + 1, jnp.uint32(0x85EBCA6B)):
-        words = (words ^ (words >> 15)) * factor + place
-    return words ^ (words >> 13)

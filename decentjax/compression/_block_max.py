@@ -43,6 +43,10 @@ class BlockMax(SparseBlocks):
         rows = -(-block_size // columns)
         return rows, columns, next(bits for bits in (0, 1, 2, 4, 8) if rows <= 64 << bits)
 
+    def block_bytes(self, size: int, itemsize: int) -> int:
+        _, columns, more = self._layout(size)
+        return columns + -(-columns * more // 8) + 4
+
     def encode_blocks(self, blocks: jax.Array) -> PyTree:
         rows, columns, more = self._layout(blocks.shape[-1])
         matrix = pad_to(blocks.astype(jnp.float32), rows * columns)

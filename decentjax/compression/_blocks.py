@@ -97,6 +97,15 @@ class ByBlocks(Compressor):
     @abc.abstractmethod
     def decode_blocks(self, payload: PyTree, size: int) -> jax.Array: ...
 
+    def block_bytes(self, size: int, itemsize: int) -> int:
+        """The payload of one block, for the compressors that `dj.auto` plans with."""
+        raise NotImplementedError
+
+    def message_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
+        """Found without tracing, which is too slow to search with."""
+        blocks = Blocks.of(shape, self.block_size)
+        return math.prod(blocks.split_shape[:-1]) * self.block_bytes(blocks.size, itemsize)
+
     def sum_blocks(self, payloads: PyTree, size: int, term: Term) -> jax.Array:
         return sum_of(lambda payload: term(self.decode_blocks(payload, size)), payloads)
 

@@ -24,6 +24,9 @@ class Blockwise(ByBlocks):
     def fidelity(self) -> float:
         return {2: 0.4, 4: 0.9, 8: 1.0}[self.bits]
 
+    def block_bytes(self, size: int, itemsize: int) -> int:
+        return -(-size * self.bits // 8) + itemsize
+
     def encode_blocks(self, blocks: jax.Array) -> PyTree:
         return quantize(blocks, self.bits)
 

@@ -32,7 +32,7 @@ def places_in_rows(x: jax.Array, count: int) -> jax.Array:
     """The places of each row's `count` largest magnitudes. The rows stay on their devices."""
     if not (_may_be_sharded() or _is_split(jax.typeof(x).sharding.mesh)):
         return lax.top_k(magnitudes(x), count)[1]
-    # lax.top_k would gather them. Magnitudes are ordered as their bits are, and integers sort faster.
+    # lax.top_k would gather them. Magnitudes are ordered as their bits, and integers sort faster.
     order = lax.bitcast_convert_type(magnitudes(x), f"int{8 * x.itemsize}")
     return jnp.argsort(-order, axis=-1, stable=True)[..., :count]
 

@@ -90,7 +90,8 @@ def _check_order(state: PyTree) -> None:
                 )
             if scales_by_damper(part) and any(hasattr(x, "scales_by_damper") for x in later):
                 raise ValueError("scale_by_damper() is in the chain twice. Leave one out.")
-            if declared(part, "mixes_parameters") and scales_by_damper(later):
+            may_mix = declared(part, "mixes_parameters") or declared(part, "has_budget")
+            if may_mix and scales_by_damper(later):
                 raise ValueError(
                     "scale_by_damper() comes after the mixing in the chain, and would scale that "
                     f"too. Put it with the optimizer, as in\n    {_EXAMPLE}"

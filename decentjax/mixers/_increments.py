@@ -7,6 +7,7 @@ message of the parameters themselves would zero the model.
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,14 +26,13 @@ from decentjax.collectives import (
     all_gather,
     all_to_all,
     by_row,
+    chunking,
     computed_before_sending,
-    from_chunks,
     gather_chunks,
     mean,
     mean_of_rows,
     model_is_sharded,
     scatter_mean,
-    to_chunks,
     weighted_share,
 )
 from decentjax.compression import (
@@ -43,7 +43,7 @@ from decentjax.compression import (
     require_contraction,
     round_key,
 )
-from decentjax.mixers._mean import Mean, machines, require_whole_machines
+from decentjax.mixers._mean import MachineMean, machines, require_whole_machines
 from decentjax.mixers._mixer import Mixer, Route, Traits
 from decentjax.mixers._round import Mixed, Round
 
@@ -67,6 +67,8 @@ class MeanOfIncrements(Mixer, abc.ABC):
     """
 
     compressor: Compressor
+    #: The workers on each machine.
+    local_size: int
 
     def __repr__(self) -> str:
         return f"the mean of increments in {self.compressor!r}"
@@ -88,7 +90,7 @@ class MeanOfIncrements(Mixer, abc.ABC):
         return Mixed(tree, value=optax.tree.add(round_.near, progress)), memory
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
-        return [Route(Mean(), compression_ratio(self.compressor, params))]
+        return [Route(MachineMean(self.local_size), compression_ratio(self.compressor, params))]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -125,34 +127,10 @@ class CompressedMean(MeanOfIncrements):
     def _between_machines(
         self, tree: PyTree, state: CompressionState, axis: Axis
     ) -> tuple[PyTree, CompressionState]:
-        within, across = machines(axis, self.local_size)
         keys = [round_key(self.compressor, state.draws, axis.rank(), stage) for stage in range(2)]
-        if within.size == 1:
-            result, residual = self._scatter_then_gather(tree, axis, keys)
-            return result, state._replace(residual=residual)
-
-        def in_own_chunk(error: jax.Array, leaf: jax.Array) -> jax.Array:
-            return from_chunks(_own_row(within, within.size * error[None], 0), leaf)
-
-        chunks, errors = self._scatter_then_gather(scatter_mean(tree, within), across, keys)
-        residual = jax.tree.map(in_own_chunk, errors, tree)
-        return gather_chunks(chunks, tree, within), state._replace(residual=residual)
-
-    def _comb_axis(self, leaf: jax.Array, count: int) -> int | None:
-        """An axis to deal out entry by entry. Unlike flattening, that keeps a sharding."""
-        even = (i for i, size in enumerate(leaf.shape) if size and size % count == 0)
-        return next(even, None) if self.compressor.by_blocks else None
-
-    def _deal(self, leaf: jax.Array, count: int) -> jax.Array:
-        if (i := self._comb_axis(leaf, count)) is None:
-            return to_chunks(leaf, count)
-        shape = (*leaf.shape[:i], leaf.shape[i] // count, count, *leaf.shape[i + 1 :])
-        return jnp.moveaxis(leaf.reshape(shape), i + 1, 0)
-
-    def _collect(self, chunks: jax.Array, like: jax.Array) -> jax.Array:
-        if (i := self._comb_axis(like, len(chunks))) is None:
-            return from_chunks(chunks, like)
-        return jnp.moveaxis(chunks, 0, i + 1).reshape(like.shape)
+        estimate = functools.partial(self._scatter_then_gather, keys=keys)
+        result, residual = _once_a_machine(estimate, tree, axis, self.local_size)
+        return result, state._replace(residual=residual)
 
     def _scatter_then_gather(
         self, tree: PyTree, axis: Axis, keys: list[Any]
@@ -163,7 +141,8 @@ class CompressedMean(MeanOfIncrements):
         time. Its place in the residual holds the second compression's error instead.
         """
         each_row = functools.partial(jax.vmap, axis_size=axis.size)
-        dealt = jax.tree.map(lambda leaf: self._deal(leaf, axis.size), tree)
+        cut, join = chunking(self.compressor.by_blocks)
+        dealt = jax.tree.map(lambda leaf: cut(leaf, axis.size), tree)
         codec = Codec(self.compressor, jax.tree.map(lambda x: x[0], dealt), model_is_sharded())
         chunks, decode_rows = each_row(codec.join)(dealt), each_row(codec.decode_joined)
 
@@ -173,7 +152,7 @@ class CompressedMean(MeanOfIncrements):
             return mean_of_rows(received)
 
         def collect(rows: list[jax.Array]) -> PyTree:
-            return jax.tree.map(self._collect, each_row(codec.split)(rows), tree)
+            return jax.tree.map(join, each_row(codec.split)(rows), tree)
 
         row_keys = None if keys[0] is None else jax.random.split(keys[0], axis.size)
         sent = each_row(codec.encode_joined)(chunks, row_keys)
@@ -205,6 +184,7 @@ class GatheredMean(MeanOfIncrements):
     decay: Any
     #: Average each entry over the workers that sent one that is not zero, and not over all.
     over_senders: bool = False
+    local_size: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.decay, float) or self.decay:
@@ -219,9 +199,17 @@ class GatheredMean(MeanOfIncrements):
     ) -> tuple[PyTree, CompressionState]:
         tree = weighted_share(jax.tree.map(as_real, tree), weight, axis)
         pending = optax.tree.add_scale(tree, self.decay, state.residual)
-        codec = Codec(self.compressor, pending, model_is_sharded())
-        pending = codec.join(pending)
-        message = codec.encode_joined(pending, round_key(self.compressor, state.draws, axis.rank()))
+        key = round_key(self.compressor, state.draws, axis.rank())
+        estimate = functools.partial(self._gather, key=key)
+        result, residual = _once_a_machine(estimate, pending, axis, self.local_size)
+        draws = None if state.draws is None else state.draws + 1
+        return result, CompressionState(residual, None, draws)
+
+    def _gather(self, tree: PyTree, axis: Axis, key: Any) -> tuple[PyTree, PyTree]:
+        """The estimate, and this worker's residual."""
+        codec = Codec(self.compressor, tree, model_is_sharded())
+        pending = codec.join(tree)
+        message = codec.encode_joined(pending, key)
         messages = all_gather(message, axis, invariant=axis.size == axis.world)
         result = codec.sum_joined(messages)
         if self.over_senders:
@@ -229,14 +217,34 @@ class GatheredMean(MeanOfIncrements):
             result = [x / jnp.maximum(count, 1) for x, count in zip(result, senders, strict=True)]
         else:
             result = [x / axis.size for x in result]
-        draws = None if state.draws is None else state.draws + 1
-        residual = lost(pending, codec.decode_joined(message))
-        result, residual = map(codec.split, (result, residual))
-        return result, CompressionState(residual, None, draws)
+        return codec.split(result), codec.split(lost(pending, codec.decode_joined(message)))
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
         # Each worker sends n - 1 messages, where a mean sends 2 (n - 1) / n times the tree.
-        return [Route(Mean(), compression_ratio(self.compressor, params) * 2 / workers)]
+        ratio = compression_ratio(self.compressor, params) * 2 * self.local_size / workers
+        return [Route(MachineMean(self.local_size), ratio)]
+
+
+def _once_a_machine(
+    estimate: Callable[[PyTree, Axis], tuple[PyTree, PyTree]],
+    tree: PyTree,
+    axis: Axis,
+    local_size: int,
+) -> tuple[PyTree, PyTree]:
+    """The result and the residual of `estimate`, of each machine's exact mean.
+
+    Each worker of a machine carries one chunk of that mean, so that it leaves only once.
+    """
+    within, across = machines(axis, local_size)
+    if within.size == 1:
+        return estimate(tree, axis)
+    _, join = chunking(model_is_sharded())
+
+    def in_own_chunk(error: jax.Array, leaf: jax.Array) -> jax.Array:
+        return join(_own_row(within, within.size * error[None], 0), leaf)
+
+    chunks, errors = estimate(scatter_mean(tree, within), across)
+    return gather_chunks(chunks, tree, within), jax.tree.map(in_own_chunk, errors, tree)
 
 
 def lost(exact: PyTree, decoded: PyTree) -> PyTree:

@@ -90,7 +90,7 @@ def _by_machine(
         )
         result = round_.wanted(mixed)
     if round_.wants_value:
-        return gather_chunks(result, tree, within), memory
+        return gather_chunks(result, tree, within, flat=True), memory
     shifts = jax.tree.map(lambda c, x, far: (c - x) + far, centres, offsets, result)
     shifts = all_to_all(cast_like(shifts, tree), within)
     return widen(jax.tree.map(from_chunks, shifts, tree)), memory
@@ -139,6 +139,18 @@ class Mean(Mixer):
         if consensus_rate is not None:
             raise ValueError("consensus_rate is for gossip. A compressed mean takes whole steps.")
         return CompressedAverage(compressor)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MachineMean(Mean):
+    """The mean, of which only each machine's own leaves it. Sharded leaves stay so."""
+
+    local_size: int
+
+    def mix(self, tree: PyTree, memory: None, round_: Round) -> tuple[Mixed, None]:
+        if self.local_size == 1 or round_.active is not None:
+            return super().mix(tree, memory, round_)
+        return Mixed(tree, value=exact_mean(tree, round_.axis, self.local_size)), None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

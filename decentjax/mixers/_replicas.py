@@ -52,7 +52,7 @@ class Replicas(Mixer):
         )
 
         def share(part: PyTree) -> PyTree:
-            return widen(part) if local_size == 1 else scatter_mean(widen(part), within)
+            return widen(part) if local_size == 1 else scatter_mean(widen(part), within, flat=True)
 
         def introduce() -> Published:
             public = share(round_.start)
@@ -65,7 +65,7 @@ class Replicas(Mixer):
             gossip = CompressedGossip(graph, self.compressor)
             memory = gossip.publish(change, memory, round_._replace(axis=across))
             target = memory.public
-        target = target if local_size == 1 else gather_chunks(target, tree, within)
+        target = target if local_size == 1 else gather_chunks(target, tree, within, flat=True)
         return Mixed(tree, shift=displacement(tree, target)), memory
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:

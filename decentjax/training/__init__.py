@@ -4,5 +4,5 @@ from decentjax.training._fit import FitResult, fit
 from decentjax.training._gradients import accumulate_gradients
 from decentjax.training._hooks import StopTraining
 from decentjax.training._loss import Loss
-from decentjax.training._sweep import SweepResult, sweep
+from decentjax.training._sweep import sweep
 from decentjax.training._trainer import Trainer

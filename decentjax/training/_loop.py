@@ -11,7 +11,7 @@ import numpy as np
 
 from decentjax._checks import warn
 from decentjax._trees import PyTree, declared, nbytes
-from decentjax.cluster import from_processes_of
+from decentjax.cluster import from_processes_of, measured, planned
 from decentjax.data import Shard
 from decentjax.training._history import History
 from decentjax.training._model import State
@@ -59,6 +59,7 @@ class _Programs:
         self.one_step = Compiled(stretch.one_step, placement, donate_argnums=[0])
         self.close_windows = Compiled(stretch.close_windows, placement, donate_argnums=[0])
         self.losses = Compiled(stretch.losses, placement)
+        self.gradient_alone = Compiled(stretch.gradient_alone, placement)
         self.start = compiled_for_each(stretch.start, placement)
         self.next_epoch = compiled_for_each(stretch.next_epoch, placement)
         self.take_counts = compiled_for_each(stretch.take_counts, placement)
@@ -84,7 +85,8 @@ class Loop:
         is_pure = getattr(stretch.step.loss_fn, "reads_only_arguments", False)
         self._programs = (_reused_programs if is_pure else _Programs)(stretch)
         run = jax.block_until_ready(self._programs.start(model["params"], keys, self._share))
-        self.run, self.history = run._replace(state=model | run.state), History()
+        self.run = run._replace(state=planned(model | run.state, self.workers))
+        self.history = History()
         self.step = self.epoch_steps = self.position = 0
         #: The step at which the hooks last ran, and for messages, what the run was resumed from.
         self.previous_step, self.source = 0, ""
@@ -155,7 +157,8 @@ class Loop:
     def average(self) -> tuple[PyTree, PyTree]:
         """The whole parameters and the model's state, with the axis types of the loss."""
         is_explicit = getattr(self.run.tally.outline, "is_explicit", True)
-        return averaged(self.run.state, self._users_workers if is_explicit else self.workers)
+        workers = self._users_workers if is_explicit else self.workers
+        return averaged(self.run.state, workers, self.is_over)
 
     def _per_worker(self) -> Run:
         return self.run._replace(state=per_worker(self.run.state))
@@ -165,6 +168,9 @@ class Loop:
         for shard in [self.feed.shard] if self._loops else self._shards(limit):
             frozen = self.run.state["frozen"].tree
             if self.run.tally.outline is None:
+                arguments = self._per_worker(), shard, frozen
+                gradient = functools.partial(self._programs.gradient_alone, *arguments)
+                self.run = self.run._replace(state=measured(self.run.state, self.workers, gradient))
                 tally = self._programs.outlined(self._per_worker(), shard, frozen)
                 self.run = self.run._replace(tally=tally)
             if self._loops:

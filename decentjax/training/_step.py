@@ -14,13 +14,24 @@ from decentjax._trees import PyTree, all_finite, cast_like, declared, new_count,
 from decentjax.collectives import resolve
 from decentjax.training._gradients import Accumulator, Draw, Gradients
 from decentjax.training._model import State, Structure
-from decentjax.transforms import UsualWeight, checked_optimizer, complete_update
-from decentjax.workers import Placement, Regions, Traced, Workers, trace_step
+from decentjax.transforms import (
+    UsualWeight,
+    auto_states,
+    checked_optimizer,
+    complete_update,
+    last_shared,
+)
+from decentjax.workers import Placement, Regions, Traced, Workers, compiled_for_each, trace_step
 
 
-def averaged(state: State, workers: Workers) -> tuple[PyTree, PyTree]:
+def averaged(state: State, workers: Workers, is_last: Any = True) -> tuple[PyTree, PyTree]:
     """The whole parameters and the model's state, in arrays of this process where possible."""
-    params, model_state = workers.average((state["params"], state["model_state"]))
+    params = state["params"]
+    if any(auto.has_rounds for auto in auto_states(state["optimizer"])):
+        params = compiled_for_each(last_shared, workers.placement)(
+            state["optimizer"], params, workers.replicate(is_last)
+        )
+    params, model_state = workers.average((params, state["model_state"]))
     frozen = workers.placement.unshare(state["frozen"].tree)
     return state["structure"].whole(params, frozen), model_state
 
@@ -104,6 +115,10 @@ class Step:
         key = jax.random.fold_in(state["key"], state["step"]) if has_state else None
         accumulate = Accumulator(loss, resolve(), differentiate)
         return accumulate(state["params"], regions.pooled, draw, state["model_state"], key)
+
+    def gradient_alone(self, regions: Regions, state: State, draw: Draw) -> jax.Array:
+        """The work of a step without its update, for `auto` to time."""
+        return regions.compute(lambda *x: optax.tree.norm(self.gradients(*x).grads), state, draw)
 
     def _update(
         self, _: Regions, state: State, batch: Gradients, drawn: Any, extra: dict[str, Any]

@@ -17,6 +17,7 @@ from decentjax.collectives import (
     mean,
     metering,
     resolve,
+    sketch,
     total,
 )
 from decentjax.damping import scales_by_damper
@@ -149,6 +150,14 @@ class Stretch:
 
         return self.step.trace(body, (state, shard.share), shard.pool, frozen).result
 
+    def gradient_alone(self, run: Run, shard: Shard, frozen: PyTree) -> jax.Array:
+        def body(step: Step, regions: Regions, state: State, *place: Any) -> jax.Array:
+            _, draw = regions.compute(self._draw, state, *place)
+            return step.gradient_alone(regions, state, draw)
+
+        own = run.state, run.cursor, shard.share
+        return self.step.trace(body, own, shard.pool, frozen).result
+
     @functools.cached_property
     def _traced(self) -> Any:
         """One step, jitted so that `outlined` and the step itself share one trace."""
@@ -216,12 +225,13 @@ class Stretch:
         """The tally without its sums, and figures for the history, the same on all workers."""
         params, tally = widen(run.state["params"]), run.tally
         loss_sum, sums = total((tally.loss_sum, tally.sums), resolve())
+        compared = sketch(params) if declared(run.state["optimizer"], "has_budget") else params
         figures = {
             "loss_sum": loss_sum,
             "sums": sums,
             "sent": tally.sent,
             "outline": tally.outline,
-            "consensus_distance": consensus_distance(params),
+            "consensus_distance": consensus_distance(compared),
             "batch_size": run.cursor.batch_size,
             "norm": jnp.sqrt(mean(optax.tree.norm(params, squared=True))),
         }

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from decentjax._checks import choice, integer
+from decentjax._checks import integer
+from decentjax._grid import SweepResult, checked_grid, checked_seeds, result_of
 from decentjax._progress import progress_bar
 from decentjax._trees import PyTree, declared, nbytes, select
 from decentjax.collectives import largest_under_vmap
@@ -29,94 +30,8 @@ from decentjax.training._step import Step, averaged, check_arguments, per_worker
 from decentjax.training._stretch import Counts, Run, Stretch
 from decentjax.workers import Workers, compiled_for_each, keys_for, memory_of
 
-_MOST_RUNS, _ENTRIES = 100_000, 50
+_ENTRIES = 50
 _RUNS_ONCE = {"xla_backend_optimization_level": 0}
-#: `to_frame` and the history have these columns of their own.
-_RESERVED = ("seed", "diverged", "steps", "examples", "loss", "batch_size", "metric", "maximize")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SweepResult:
-    """The histories of all runs of a `sweep`. `decentjax.plot.sweep` draws them.
-
-    Attributes:
-      grid: for each setting its values, or their labels.
-      seeds: the seeds.
-      history: the keys of `fit`'s history, without the speeds. Each is an array of shape
-        `(*grid, seeds, entries)`, and NaN from where a run diverged.
-      diverged: of shape `(*grid, seeds)`: whether the loss or the parameters turned non-finite.
-    """
-
-    grid: dict[str, list[Any]]
-    seeds: list[int]
-    history: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    diverged: np.ndarray = dataclasses.field(repr=False)
-
-    @classmethod
-    def _of(
-        cls, grid: Any, seeds: list[int], points: list[list[list[Record]]], entries: int
-    ) -> Any:
-        runs, shape = [run for point in points for run in point], (*map(len, grid.values()), -1)
-        names = dict.fromkeys(name for run in runs for record in run[:1] for name in record)
-        history = {name: np.full((len(runs), entries), np.nan) for name in names or ["loss"]}
-        for i, run in enumerate(runs):
-            for name, values in history.items():
-                values[i, : len(run)] = [record[name] for record in run]
-        history = {name: values.reshape(*shape, entries) for name, values in history.items()}
-        return cls(grid, seeds, history, np.reshape([len(run) < entries for run in runs], shape))
-
-    def best(self, metric: str = "loss", *, maximize: bool = False, **fixed: Any) -> dict[str, Any]:
-        """The point with the best last entry, in the mean over seeds, none of which diverged.
-
-        Args:
-          metric: a key of the history.
-          maximize: whether more is better.
-          **fixed: look only at the points with these settings, such as `algorithm="gossip"`.
-
-        Returns:
-          A value, or its label, for each setting.
-        """
-        indices = {}
-        for name, label in fixed.items():
-            if label not in self.grid[choice("A setting", name, self.grid)]:
-                raise ValueError(f"{name} has no value {label!r}, only {self.grid[name]}.")
-            indices[name] = self.grid[name].index(label)
-        index = self.best_index(metric, maximize, indices)
-        if index is None:
-            raise ValueError(f"At each of these points a run diverged, or its {metric} is NaN.")
-        return self.point(index)
-
-    # `decentjax.plot` uses these three. They are not public.
-
-    def best_index(
-        self, metric: str, maximize: bool, fixed: dict[str, int]
-    ) -> tuple[int, ...] | None:
-        scores = self.history[choice("metric", metric, self.history)][..., -1].mean(-1)
-        indices = [index for index in self.indices(fixed) if not np.isnan(scores[index])]
-        return (max if maximize else min)(indices, key=lambda index: scores[index], default=None)
-
-    def indices(self, fixed: dict[str, int]) -> Iterator[tuple[int, ...]]:
-        for index in np.ndindex(self.diverged.shape[:-1]):
-            if all(fixed.get(name, i) == i for name, i in zip(self.grid, index, strict=True)):
-                yield index
-
-    def point(self, index: tuple[int, ...]) -> dict[str, Any]:
-        return {name: self.grid[name][i] for name, i in zip(self.grid, index, strict=True)}
-
-    def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each entry of each run.
-
-        Returns:
-          Its columns are the settings, `seed`, `diverged`, and the keys of the history.
-        """
-        import pandas
-
-        *points, seeds, _ = np.indices(self.history["loss"].shape).reshape(len(self.grid) + 2, -1)
-        columns = zip(self.grid.items(), points, strict=True)
-        settings = {name: [labels[i] for i in indices] for (name, labels), indices in columns}
-        marks = {"seed": np.take(self.seeds, seeds), "diverged": self.diverged[*points, seeds]}
-        history = {name: values.ravel() for name, values in self.history.items()}
-        return pandas.DataFrame(settings | marks | history)
 
 
 def sweep(
@@ -177,9 +92,9 @@ def sweep(
     >>> result.best(), result.diverged.any(-1).tolist()
     ({'rate': 0.5}, [False, False, True])
     """
-    steps, seeds = integer("steps", steps, 1, 2**31 - 2), _checked_seeds(seeds)
+    steps, seeds = integer("steps", steps, 1, 2**31 - 2), checked_seeds(seeds)
     log_every = -(-steps // _ENTRIES) if log_every is None else integer("log_every", log_every)
-    labels, values = _checked_grid(grid, len(seeds))
+    labels, values = checked_grid(grid, len(seeds))
     if is_stream(data):
         raise TypeError("sweep needs the data as arrays. For a loader, call fit in a loop.")
     if isinstance(make_tx, optax.GradientTransformation) or not callable(make_tx):
@@ -228,7 +143,7 @@ def sweep(
             indices = list(group)
             runs = side_by_side.run([points[i] for i in indices], traced, starts)
             histories |= dict(zip(indices, runs, strict=True))
-    return SweepResult._of(labels, seeds, [histories[index] for index in points], len(lengths))
+    return result_of(labels, seeds, [histories[index] for index in points], len(lengths))
 
 
 class _Start(NamedTuple):
@@ -332,7 +247,8 @@ class _SideBySide:
     def _evaluated(self, state: State) -> dict[str, Any]:
         if self.evaluate is None:
             return {}
-        model = state["structure"].for_evaluation(*averaged(state, self.workers))
+        is_last = state["step"][0] == sum(self.lengths)
+        model = state["structure"].for_evaluation(*averaged(state, self.workers, is_last))
         try:
             metrics = self.evaluate(*model)
         except jax.errors.JAXTypeError as error:
@@ -369,33 +285,6 @@ def _over_runs(fn: Callable[..., Any], point: Any, points: int, stateful: int) -
 def _stacked(trees: list[Any], count: int) -> PyTree:
     """`count` of the trees, stacked. The last is repeated if there are fewer."""
     return jax.tree.map(lambda *xs: jnp.stack(xs), *trees, *trees[-1:] * (count - len(trees)))
-
-
-def _checked_seeds(seeds: Any) -> list[int]:
-    if not np.ndim(seeds):
-        return list(range(integer("seeds", seeds, 1, _MOST_RUNS)))
-    seeds = [integer("a seed", seed, 0) for seed in seeds]
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"seeds must be a number, or a list of different ones; got {seeds}.")
-    return seeds
-
-
-def _checked_grid(grid: Any, seeds: int) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-    if not isinstance(grid, Mapping):
-        raise TypeError("grid must be a dict of lists, such as {'rate': [0.1, 0.3]}.")
-    labels, values = {}, {}
-    for name, given in grid.items():
-        if isinstance(given, str) or not isinstance(given, Iterable) or name in _RESERVED:
-            raise ValueError(
-                f"grid needs a list or a dict of values for each setting, and no setting named "
-                f"{', '.join(_RESERVED)}; got {name!r}: {given!r}."
-            )
-        labels[name] = [x.item() if getattr(x, "shape", None) == () else x for x in given]
-        values[name] = list(given.values()) if isinstance(given, Mapping) else labels[name]
-    runs = seeds * np.prod([len(x) for x in values.values()], dtype=float)
-    if not 0 < runs <= _MOST_RUNS:
-        raise ValueError(f"A sweep has 1 to {_MOST_RUNS:,} runs; this one has {runs:,.0f}.")
-    return labels, values
 
 
 def _are_floats(values: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """`Trainer`: a compiled step for a loop of your own."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import optax
 
 from decentjax._checks import integer
 from decentjax._trees import PyTree, lists_to_arrays
+from decentjax.cluster import measured, planned
 from decentjax.data import Dealer, Shard, Share
 from decentjax.training._gradients import Draw, microbatch_sizes
 from decentjax.training._model import State, Structure, placed, split
@@ -72,6 +74,7 @@ class Trainer:
         self._sizes = None if microbatch_size is None else microbatch_sizes(microbatch_size)
         self._dealer = Dealer(self.workers, local_data)
         self._stepper = Mapped(self._on_all, self.workers.placement, donate_argnums=0)
+        self._gradient_alone = Mapped(self._on_all, self.workers.placement)
         self._queue = Queue()
 
     def init(self, params: PyTree, model_state: PyTree = None, *, seed: int = 0) -> State:
@@ -85,7 +88,7 @@ class Trainer:
         keys = keys_for(self.workers, integer("seed", seed, 0))
         model = placed(split(params, model_state, self._loss_fn, self._trainable), self.workers)
         start = compiled_for_each(self._step(model["structure"]).start, self.workers.placement)
-        return model | start(model["params"], keys)
+        return planned(model | start(model["params"], keys), self.workers)
 
     def step(self, state: State, batch: PyTree, **extra: Any) -> tuple[State, dict[str, jax.Array]]:
         """Train on one batch. This compiles once for each shape, and donates the state.
@@ -100,6 +103,8 @@ class Trainer:
         """
         shard, extra = self._dealer.deal_whole(batch, state["step"]), lists_to_arrays(extra)
         fixed = state["frozen"].tree, state["structure"]
+        gradient = functools.partial(self._gradient_alone, per_worker(state), shard, *fixed, None)
+        state = measured(state, self.workers, gradient)
         own, metrics = self._stepper.dispatch(per_worker(state), shard, *fixed, extra)
         self._queue.add(metrics["loss"])
         return state | own, metrics
@@ -144,6 +149,8 @@ class Trainer:
             weight = share.places.astype(float) / n
             draw = Draw(share.places, share.size, first=share.first, weight=weight)
             draw = dataclasses.replace(draw, sizes=sizes, bound=width, may_be_empty=width == 1)
+            if extra is None:
+                return step.gradient_alone(regions, state, draw)
             state, batch, dropped = step(regions, state, draw, extra)
             weight = jnp.where(dropped > 0, 0, weight) if batch.weight is None else batch.weight
             return state, {"loss": batch.loss, "weight": weight, **(batch.metrics or {})}

@@ -3,6 +3,7 @@
 from decentjax.transforms._accumulate import accumulate
 from decentjax.transforms._adam import accum_adam, share_state
 from decentjax.transforms._allreduce import allreduce
+from decentjax.transforms._auto import AutoState, auto, auto_states, last_shared, map_auto_states
 from decentjax.transforms._bagua import bytegrad, decentralized, low_precision_decentralized
 from decentjax.transforms._choco import choco
 from decentjax.transforms._completing import UsualWeight, complete_update
@@ -19,6 +20,7 @@ from decentjax.transforms._optax_states import (
     with_injected_numbers_of,
     with_schedules_advanced,
 )
+from decentjax.transforms._plan import Plan, Task, plan_for
 from decentjax.transforms._push import push_diging, push_sum
 from decentjax.transforms._qadam import qadam
 from decentjax.transforms._quasi_global import quasi_global_momentum

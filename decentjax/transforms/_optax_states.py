@@ -77,14 +77,17 @@ def with_injected_numbers_of(new: PyTree, saved: PyTree) -> PyTree:
     def is_injected(node: Any) -> bool:
         return isinstance(node, optax.InjectStatefulHyperparamsState)
 
-    def merged(old: Any, fresh: Any) -> Any:
+    def merged(old: Any) -> Any:
         if not is_injected(old):
             return old
         schedules = {name: old.hyperparams[name] for name in old.hyperparams_states}
+        fresh = next(settings)
         inner = with_injected_numbers_of(fresh.inner_state, old.inner_state)
         return old._replace(hyperparams=fresh.hyperparams | schedules, inner_state=inner)
 
-    return jax.tree.map(merged, saved, new, is_leaf=is_injected)
+    # In order, and not by place, since `auto`'s state around them depends on its plan.
+    settings = filter(is_injected, jax.tree.leaves(new, is_leaf=is_injected))
+    return jax.tree.map(merged, saved, is_leaf=is_injected)
 
 
 def injected_numbers(state: PyTree) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from decentjax.mixers import Mixer, require_whole_machines
 from decentjax.topology import Topology
 from decentjax.transforms._adam import accum_adam
 from decentjax.transforms._allreduce import allreduce
+from decentjax.transforms._auto import planning
 from decentjax.transforms._bagua import bytegrad, decentralized, low_precision_decentralized
 from decentjax.transforms._choco import choco
 from decentjax.transforms._decoupled import decoupled_momentum
@@ -122,6 +123,12 @@ def _empty(n: int, optimizer: Any, *, axis_name: AxisName = WORKERS) -> Transfor
     return kept_local(optimizer, sends_nothing=True)
 
 
+def _auto(
+    n: int, optimizer: Any, *, bytes_per_step: Any = None, axis_name: AxisName = WORKERS
+) -> Transformation:
+    return planning(optimizer, bytes_per_step, n, axis_name, exact_by_default=True)
+
+
 #: These are optimizers themselves.
 TAKE_A_RATE = ("qadam", "decoupled_momentum", "accum_adam")
 _NESTEROV = optax.sgd(0.8, momentum=0.5, nesterov=True)
@@ -163,6 +170,7 @@ _ALGORITHMS: dict[str, _Build] = {
     "noloco": _noloco,
     "decoupled_momentum": _global(decoupled_momentum),
     "accum_adam": _gossip(_accum_adam, "one_peer_exponential"),
+    "auto": _auto,
 }
 
 
@@ -185,7 +193,8 @@ def by_name(
 
     It takes our functions' names, Bagua's registry names and the values of BlueFog's
     `--dist-optimizer`. One clashes: "allreduce" is `dj.allreduce`, which averages gradients, and
-    what BlueFog calls so is "parameter_allreduce".
+    what BlueFog calls so is "parameter_allreduce". Without `bytes_per_step`, "auto" is exact
+    where nothing measures the links.
 
     Args:
       name: one of `algorithm_names()`.

@@ -13,4 +13,4 @@ from decentjax.workers._compile import Compiled, Mapped, Queue, compiled_for_eac
 from decentjax.workers._devices import memory_of
 from decentjax.workers._placement import Placement
 from decentjax.workers._regions import Regions, Traced, trace_step
-from decentjax.workers._workers import Workers, checked_workers, keys_for, with_auto_mesh
+from decentjax.workers._workers import Workers, checked_workers, keys_for, with_auto_mesh, zeros_for

@@ -14,16 +14,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, is_key, lists_to_arrays
-from decentjax.collectives import SPLIT_WORKERS, WORKERS
+from decentjax._trees import PyTree, is_floating, is_key, is_traced, lists_to_arrays
+from decentjax.collectives import SPLIT_WORKERS, WORKERS, checksum
 from decentjax.transforms import checked_optimizer
 from decentjax.workers._arrays import (
     average_rows,
     each_array,
+    local_row,
     repeat_rows,
     require_exact,
     require_leading_axis,
 )
+from decentjax.workers._axis_types import mirrored_arguments
 from decentjax.workers._compile import Mapped, on_mesh
 from decentjax.workers._devices import choose_devices
 from decentjax.workers._placement import Placement
@@ -217,18 +219,32 @@ class Workers:
         The results are ordinary arrays of this process, except where the model is sharded.
         """
 
-        def average(leaf: Any) -> jax.Array:
+        def average(leaf: Any, is_agreed: bool) -> jax.Array:
             if isinstance(leaf, jax.core.Tracer):
                 return average_rows(leaf)
             if self.size == self.mesh.size == 1 and self.mesh.devices.item().platform == "cpu":
                 return jax.device_put(np.asarray(leaf)[0])  # This shares the memory, if it can.
             spec = self.placement.model_spec(leaf)[1:]
+            if is_agreed and any(spec):
+                return self._compute(_own_row, P(*spec), leaf, self.placement)
+            if is_agreed:
+                return jnp.asarray(local_row(leaf))
             result = self._compute(average_rows, P(*spec), self._place(leaf))
             return result if any(spec) else jnp.asarray(np.asarray(result))
 
         tree = lists_to_arrays(tree)
         require_leading_axis(tree, self.size, "Workers.average")
-        return each_array(average, tree)
+        agreed = self._agreed(jax.tree.leaves(tree))
+        return each_array(lambda leaf: average(leaf, id(leaf) in agreed), tree)
+
+    def _agreed(self, leaves: list[Any]) -> set[int]:
+        """The ids of the leaves that would cross a link, though all workers have the same bits."""
+        if is_traced(leaves) or not self.placement.spans_processes:
+            return set()
+        far = [x for x in leaves if not getattr(x, "is_fully_addressable", True) and is_floating(x)]
+        far = [x for x in far if x.sharding.spec[:1] == (self._mesh_axis,)]
+        sums = np.asarray(self._compute(_checksums, P(), far)) if far else []
+        return {id(leaf) for leaf, row in zip(far, sums, strict=True) if len(set(row)) == 1}
 
     def gather(self, tree: PyTree) -> PyTree:
         """All workers' values as NumPy arrays, on every process. Keys come as their key data."""
@@ -262,15 +278,15 @@ class Workers:
             lambda index: source[rows(ranks[index[0]])],  # type: ignore[index]
         )
 
-    def _compute(self, fn: Callable[..., Any], spec: P, leaf: jax.Array, *static: Any) -> jax.Array:
+    def _compute(self, fn: Callable[..., Any], spec: P, tree: PyTree, *static: Any) -> jax.Array:
         if (auto := with_auto_mesh(self)) is not self:
-            leaf = jax.device_put(leaf, NamedSharding(auto.mesh, leaf.sharding.spec))  # type: ignore[attr-defined]
-            result = auto._compute(fn, spec, leaf, *static)
+            layout = jax.tree.map(lambda x: NamedSharding(auto.mesh, x.sharding.spec), tree)
+            result = auto._compute(fn, spec, jax.device_put(tree, layout), *static)
             return jax.device_put(result, NamedSharding(self.mesh, spec))
         sharding = NamedSharding(self.mesh, spec)
         compiled = jax.jit(fn, static_argnums=range(1, 1 + len(static)), out_shardings=sharding)
-        with on_mesh(self.mesh, leaf):
-            return compiled(leaf, *static).block_until_ready()
+        with on_mesh(self.mesh, tree):
+            return compiled(tree, *static).block_until_ready()
 
 
 def checked_workers(workers: Any) -> Workers:
@@ -293,6 +309,28 @@ def with_auto_mesh(workers: Workers) -> Workers:
     auto.mesh = workers.placement.auto_mesh
     auto.placement = dataclasses.replace(workers.placement, mesh=auto.mesh)
     return auto
+
+
+def zeros_for(workers: Workers, shapes: PyTree, params: PyTree) -> PyTree:
+    """A row of zeros for each worker. A leaf that mirrors one of `params` is sharded as that is."""
+    rows = jax.tree.map(lambda x: x.update(shape=(workers.size, *x.shape)), shapes)
+    (leaves, structure), sources = jax.tree.flatten(rows), jax.tree.leaves(params)
+
+    def zeros(leaf: Any, source: int | None) -> jax.Array:
+        sharding = None if source is None else getattr(sources[source], "sharding", None)
+        sharding = sharding if isinstance(sharding, NamedSharding) else workers.placement.rows
+        return jnp.zeros(leaf.shape, leaf.dtype, device=sharding)
+
+    with jax.set_mesh(None):
+        return jax.tree.unflatten(structure, map(zeros, leaves, mirrored_arguments(rows, [params])))
+
+
+def _checksums(leaves: list[jax.Array]) -> jax.Array:
+    return jnp.stack(list(map(jax.vmap(checksum), leaves)))
+
+
+def _own_row(leaf: jax.Array, placement: Placement) -> jax.Array:
+    return placement.agreed(leaf)
 
 
 def _same(value: Any) -> Any:

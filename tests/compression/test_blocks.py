@@ -32,12 +32,61 @@ def test_blockwise_rounds_each_run_on_its_own_scale(bits, top):
     assert_close(result / scale, np.round(runs / scale * top) / top, 1e-6)
 
 
-def test_two_bits_lose_a_quarter_of_normal_entries_and_never_more_than_an_entry():
+def test_two_bits_come_close_to_the_best_four_levels_and_never_lose_more_than_a_block():
     x = normal(16, 512)
     x[8:] **= 7
     error = np.asarray(through(C.blockwise(2), x)) - x
-    assert (error[:8] ** 2).mean() < 0.25
-    assert (np.abs(error) <= np.abs(x)).all()
+    # On normal values the best four levels lose 0.1175, and the best three 0.190 (Max, 1960).
+    assert (error[:8] ** 2).mean() < 0.125
+    assert ((error**2).reshape(-1, 64).sum(1) < (x**2).reshape(-1, 64).sum(1)).all()
+
+
+@pytest.mark.parametrize("size", [1, 4, 64, 256, 1024])
+def test_block_max_keeps_the_largest_of_each_set_as_one_of_two_sizes(size):
+    # Few digits, since the lowest bits of a magnitude don't count.
+    sets = normal(3, size, 32).astype(jax.numpy.bfloat16).astype(np.float32)
+    result = np.array([through(C.block_max(size), block.ravel()) for block in sets])
+    result, largest = result.reshape(sets.shape), np.abs(sets).max(1)
+    assert ((result != 0).sum(1) == 1).all()
+    assert_close((sets * np.sign(result)).sum(1), largest, 0)
+    for sent, exact in zip(np.abs(result).sum(1), largest, strict=True):
+        large = exact >= exact.mean()
+        expected = np.where(large, exact[large].mean(), exact[~large].mean())
+        np.testing.assert_allclose(sent, expected, rtol=2**-7)
+
+
+def test_block_max_keeps_zeros_and_shows_what_is_not_finite():
+    assert not np.any(through(C.block_max(4), np.zeros((5, 70), np.float32)))
+    for bad in (np.nan, np.inf, -np.inf):
+        x = normal(300)
+        x[17] = bad
+        assert not np.isfinite(through(C.block_max(4), x)[17])
+
+
+@pytest.mark.parametrize(
+    "compressor", [C.blockwise(2), C.blockwise(8), C.block_max(5), C.block_max(300)], ids=repr
+)
+def test_the_bytes_that_auto_plans_with_are_those_of_the_payload(compressor):
+    for shape in [(), (0, 3), (7,), (48, 144), (1031,), (6, 10, 12), (512, 1024)]:
+        payload = jax.eval_shape(compressor.encode, jax.ShapeDtypeStruct(shape, np.float32))
+        assert compressor.message_bytes(shape, 4) == nbytes(payload)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    "compressor", [C.block_max(4), C.block_top_k(0.2, 64), C.top_k(0.2), C.blockwise(4)], ids=repr
+)
+def test_a_sum_of_messages_is_the_sum_of_what_they_decode_to(compressor, sharded):
+    trees = [normal(3, 20, 13), normal(3, 50), normal(3, 50)[::-1]]
+    codec = Codec(compressor, [x[0] for x in trees], sharded)
+
+    @jax.jit
+    def both(trees):
+        messages = jax.vmap(codec.encode)(trees)
+        return codec.split(codec.sum_joined(messages)), jax.vmap(codec.decode)(messages)
+
+    total, each = both(trees)
+    assert_close(total, [np.sum(x, 0) for x in each])
 
 
 def test_block_top_k_keeps_the_largest_of_each_run():

@@ -1,0 +1,72 @@
+"""A resumed run keeps `auto`'s plan, unless it has a new budget or another number of workers.
+
+The shape of a state depends on its plan. So a checkpoint is read under the plans that saved it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from decentjax._trees import PyTree
+from decentjax.transforms import AutoState, Plan, auto_states, map_auto_states
+from decentjax.workers import Workers, zeros_for
+
+
+def describe_plans(state: PyTree) -> list[dict[str, Any]]:
+    return [
+        {"budget": auto.budget, "plan": auto.plan and dataclasses.asdict(auto.plan)}
+        for auto in auto_states(state)
+    ]
+
+
+def as_saved(like: PyTree, saved: dict[str, Any], workers: Workers) -> PyTree:
+    """`like`, under the plans in the manifest `saved`."""
+    records = saved.get("plans") or [{"plan": {}}] * len(auto_states(like))  # Or an allreduce's.
+    if len(records) != len(auto_states(like)):
+        return like
+    plans = [None if record["plan"] is None else Plan(**record["plan"]) for record in records]
+    return _with_plans(like, plans, workers)
+
+
+def read_with_plans(
+    read: Callable[[PyTree], PyTree], like: PyTree, saved: dict[str, Any], workers: Workers
+) -> PyTree:
+    """`read(like)`, with the plans that the run goes on under."""
+    if not (wanted := auto_states(like)):
+        return read(like)
+    state, records = read(as_saved(like, saved, workers)), saved.get("plans", [])
+    found, plans = auto_states(state), [auto.plan for auto in wanted]
+    for i, record in enumerate(records if saved["workers"] == workers.size else ()):
+        if found[i].plan and wanted[i].budget in (None, record["budget"]):
+            plans[i] = found[i].plan
+    pairs = zip(found, plans, strict=True)
+    if any(old.has_rounds and not (new and new.every) for old, new in pairs):
+        state = _in_agreement(state, workers)
+    return _with_plans(state, plans, workers)
+
+
+def _in_agreement(state: PyTree, workers: Workers) -> PyTree:
+    """Under a mean of gradients, workers that differ would never come together."""
+
+    def averaged(tree: PyTree) -> PyTree:
+        return workers.replicate(workers.average(tree))
+
+    def with_mean_optimizer(auto: AutoState) -> AutoState:
+        rule_state = auto.state._replace(optimizer=averaged(auto.state.optimizer))
+        return dataclasses.replace(auto, state=rule_state)
+
+    if not (isinstance(state, Mapping) and "params" in state):
+        raise ValueError(
+            "With this budget auto averages gradients, where the checkpoint's took local steps. "
+            'So the parameters have to be averaged: keep them under "params" in a dict state.'
+        )
+    return map_auto_states(with_mean_optimizer, {**state, "params": averaged(state["params"])})
+
+
+def _with_plans(state: PyTree, plans: list[Plan | None], workers: Workers) -> PyTree:
+    if plans == [auto.plan for auto in auto_states(state)]:
+        return state
+    params = state.get("params") if isinstance(state, Mapping) else None
+    zeros, left = functools.partial(zeros_for, workers, params=params), iter(plans)
+    return map_auto_states(lambda auto: auto.with_plan(next(left), zeros), state)

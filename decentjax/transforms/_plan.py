@@ -1,0 +1,138 @@
+"""`auto`'s policy: from a budget, the model's shapes and the number of workers, to a plan.
+
+Its rules, with the trials behind them, are in docs/auto.md.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from decentjax._trees import PyTree, nbytes
+from decentjax.collectives import dealt_shape
+from decentjax.compression import as_real, block_max, blockwise
+
+#: Of a budget, a compressed rule leaves a ninth for the optimizer's shared state, and a little for
+#: the history's figures.
+_FOR_STATE, _FOR_HISTORY = 1 / 9, 0.02
+#: Rounds at least this far apart pay for their codec, and a longer period costs more than
+#: coarser messages do.
+_PERIOD = 4
+#: Beyond this, an entry waits too long for its turn, and the period has to grow instead. A message
+#: that is compressed twice waits twice.
+_SPARSEST_GATHERED, _SPARSEST_TWICE = 64, 16
+#: Gathering sends n / 2 times the bytes of two stages, which is repaid up to so many machines.
+_MOST_GATHERED = 8
+LONGEST_PERIOD = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A rule and its settings. Checkpoints store these fields."""
+
+    #: The steps between rounds. With None, the gradients are averaged on every step.
+    every: int | None = None
+    #: Either `blockwise(bits)` or `block_max(one_in)`; with neither, values are exact.
+    bits: int | None = None
+    one_in: int | None = None
+    #: Whether each machine's message goes to all the others, or is averaged in two stages.
+    gathers: bool = False
+    local_size: int = 1
+
+    @property
+    def compressor(self) -> Any:
+        if self.one_in:
+            return block_max(self.one_in)
+        return blockwise(self.bits) if self.bits else None
+
+    def __str__(self) -> str:
+        """The call that makes the same rule."""
+        name = f"block_max({self.one_in})" if self.one_in else f"blockwise({self.bits})"
+        options = f", compressor={name}" if self.compressor else ""
+        if self.every is None:
+            call = f"allreduce(optimizer{options})"
+        elif self.gathers:
+            call = f"sparse_loco(optimizer, {self.every}{options}, decay=1)"
+        else:
+            call = f"local_sgd(optimizer, {self.every}{options})"
+        machines = f" between machines of {self.local_size} workers" * (self.local_size > 1)
+        return call + machines
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """All that a plan depends on, besides the budget."""
+
+    #: A `jax.ShapeDtypeStruct` for each trained leaf.
+    leaves: tuple[Any, ...]
+    workers: int
+    local_size: int = 1
+    is_sharded: bool = False
+
+    @property
+    def machines(self) -> int:
+        return self.workers // self.local_size
+
+    @functools.cached_property
+    def _shapes(self) -> collections.Counter[tuple[tuple[int, ...], int]]:
+        """How many leaves there are of each shape and item size, as a compressor sees them."""
+        real: PyTree = jax.eval_shape(lambda leaves: list(map(as_real, leaves)), self.leaves)
+        return collections.Counter((leaf.shape, leaf.dtype.itemsize) for leaf in real)
+
+    def bytes_per_step(self, plan: Plan) -> float:
+        """What a worker sends to other machines for the rule itself, on average."""
+        machines, compressor = self.workers // plan.local_size, plan.compressor
+        if compressor is None:
+            chunks = sum(-(-x.size // self.workers) * x.dtype.itemsize for x in self.leaves)
+            is_plain = plan.local_size == 1
+            return 2 * (machines - 1) * (nbytes(self.leaves) / machines if is_plain else chunks)
+        message = 0
+        for (shape, itemsize), count in self._shapes.items():
+            if plan.local_size > 1:
+                shape = shape if self.is_sharded else (math.prod(shape),)
+                shape = dealt_shape(shape, plan.local_size, self.is_sharded)
+            if not plan.gathers:
+                shape = dealt_shape(shape, machines, self.is_sharded)
+            message += count * compressor.message_bytes(shape, itemsize)
+        return (1 if plan.gathers else 2) * (machines - 1) * message / (plan.every or 1)
+
+    def least_budget(self, plan: Plan) -> int:
+        share = 1 if plan.compressor is None else 1 - _FOR_HISTORY
+        share *= 1 if plan.every is None else 1 - _FOR_STATE
+        return max(math.ceil(self.bytes_per_step(plan) / share), 1)
+
+    def plans(self) -> Iterator[Plan]:
+        """From the one that gives up least to the one that gives up most."""
+        yield Plan()
+        between_machines = functools.partial(Plan, local_size=self.local_size)
+        yield between_machines()
+        for bits in (8, 4, 2):
+            yield between_machines(bits=bits)
+        for every, bits in ((2, 4), (2, 2), (_PERIOD, 2)):
+            yield between_machines(every, bits)
+        if self.machines <= _MOST_GATHERED:
+            for one_in in range(4, _SPARSEST_GATHERED + 1):
+                yield between_machines(_PERIOD, one_in=one_in, gathers=True)
+        gathers = self.machines * _SPARSEST_TWICE <= 2 * _SPARSEST_GATHERED
+        for one_in in () if gathers else range(4, _SPARSEST_TWICE):
+            yield between_machines(_PERIOD, one_in=one_in)
+        sparsest = _SPARSEST_GATHERED if gathers else _SPARSEST_TWICE
+        for every in range(_PERIOD, LONGEST_PERIOD + 1):
+            yield between_machines(every, one_in=sparsest, gathers=gathers)
+
+
+@functools.lru_cache(maxsize=64)
+def plan_for(task: Task, budget: float) -> Plan:
+    """The first of `task.plans()` that fits."""
+    for plan in task.plans():
+        if task.least_budget(plan) <= budget:
+            return plan
+    least = min(map(task.least_budget, task.plans()))
+    raise ValueError(
+        f"bytes_per_step must be at least {least} for this model and {task.workers} workers, with "
+        f"at most {LONGEST_PERIOD:,} steps between rounds; got {budget:g}."
+    )

@@ -1,0 +1,90 @@
+"""`auto` between hosts with slow links, against what their interfaces count."""
+
+import contextlib
+import json
+import re
+import sys
+
+import pytest
+
+from benchmarks import network
+from tests.processes import Job, write_script
+
+pytestmark = pytest.mark.slow
+SOURCE = """
+import json, pathlib, sys
+import jax, numpy as np, optax, decentjax as dj
+
+jax.config.update("jax_num_cpu_devices", 2)
+coordinator, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+dj.initialize(coordinator=coordinator, num_processes=2, process_id=rank)
+rng = np.random.default_rng(0)
+x = rng.normal(size=(512, 512)).astype("f")
+data, start = (x, x @ rng.normal(size=(512, 512)).astype("f") / 23), np.zeros((512, 512), "f")
+losses = lambda w, batch: ((batch[0] @ w - batch[1]) ** 2).mean(-1)
+sent = lambda: int(pathlib.Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
+seen, counted = {}, []
+
+
+def fit(budget, steps, **options):
+    tx = dj.auto(optax.adam(3e-3), bytes_per_step=budget)
+    return dj.fit(losses, start, tx, data, batch_size=64, steps=steps, log_every=40, **options)
+
+
+result = fit(4000, 400, evaluate=lambda w: {"size": abs(w).sum()}, callback=lambda *_: counted.append(sent()))
+seen["history"] = {name: result.history[name].tolist() for name in ("bytes_sent", "loss", "size")}
+seen["budgeted"] = result.snapshot.manifest["plans"][0]["plan"]
+for name, steps in [("measured", 8), ("resumed", 16)]:
+    seen[name] = fit(None, steps, checkpoint_dir=folder).snapshot.manifest["plans"][0]["plan"]
+
+trainer = dj.Trainer(losses, optax.chain(optax.clip(1.0), dj.auto(optax.adam(3e-3))))
+state = trainer.init(start)
+for _ in range(3):
+    state, _ = trainer.step(state, data)
+seen["trainer"] = str(state["optimizer"][1].plan)
+print("seen", json.dumps([seen, counted]))
+"""
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    if reason := network.unavailable():
+        pytest.skip(reason)
+    folder = tmp_path_factory.mktemp("auto")
+    script = write_script(folder, SOURCE)
+    with network.network(2, "10mbit") as hosts, contextlib.ExitStack() as stack:
+        command = [sys.executable, script, f"{hosts[0].address}:29500"]
+        jobs = [
+            stack.enter_context(Job([*host.prefix, *command, rank, folder / "run"]))
+            for rank, host in enumerate(hosts)
+        ]
+        assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
+    return [job.output for job in jobs]
+
+
+def seen_in(output):
+    return json.loads(re.search("^seen (.*)", output, re.MULTILINE)[1])
+
+
+def test_all_that_crosses_the_link_is_within_the_budget_but_for_packets_headers(outputs):
+    seen, counted = seen_in(outputs[0])
+    history = seen["history"]
+    assert seen["budgeted"]["local_size"] == 2 and history["loss"][-1] < 0.3 * history["loss"][0]
+    # A host has two workers. One average of the model would be over a third of all this.
+    crossed, payload = (
+        counted[-1] - counted[0],
+        history["bytes_sent"][-1] - history["bytes_sent"][0],
+    )
+    assert 2 * payload < crossed < 2 * 360 * 4000 * 1.15
+
+
+def test_the_processes_measure_one_plan_and_keep_it(outputs):
+    seen = seen_in(outputs[0])[0]
+    assert seen == seen_in(outputs[1])[0]
+    assert seen["measured"] == seen["resumed"] and seen["measured"]["every"] >= 4
+    lines = re.findall(
+        r"^dj.auto: (.*), as with bytes_per_step=\d+;.* (\S+) Mbit/s", outputs[0], re.MULTILINE
+    )
+    assert len(lines) == 2 and lines[1][0] == seen["trainer"]
+    # Each of a host's two workers has half its link.
+    assert all(2.5 < float(rate) < 7 for _, rate in lines)

@@ -1,0 +1,157 @@
+"""`auto` as a transformation: its plans, its bytes, and the rules that it stands for."""
+
+import itertools
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import decentjax as dj
+from decentjax.cluster._links import Costs
+from decentjax.cluster._planning import soonest
+from decentjax.transforms import Plan, Task, plan_for
+from tests.helpers import assert_close, mapped, place
+
+SHAPES = {"a": (96, 80), "b": (80,), "c": (33, 7)}
+PARAMS = {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
+SIZE = sum(x.size for x in PARAMS.values())
+LEAVES = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in SHAPES.values())
+
+
+def exact_bytes(n):
+    return 2 * (n - 1) * 4 * SIZE / n
+
+
+def train(tx, n, steps, runner="one_device", plan=None):
+    """Each step's parameters and bytes so far, as each worker descends to a target of its own."""
+    rng, tx = np.random.default_rng(0), dj.metered(tx)
+    targets = {name: rng.normal(size=(n, *shape)).astype("f") for name, shape in SHAPES.items()}
+
+    def run(target):
+        def step(carry, _):
+            params, state = carry
+            updates, state = tx.update(optax.tree.sub(params, target), state, params)
+            params = optax.apply_updates(params, updates)
+            return (params, state), (params, state.bytes_sent)
+
+        params = optax.tree.zeros_like(target)
+        state = tx.init(params)
+        if plan is not None:
+            zeros = optax.tree.zeros_like
+            state = state._replace(inner=state.inner.with_plan(plan, zeros))
+        return jax.lax.scan(step, (params, state), length=steps)[1]
+
+    path, sent = mapped(run, n, runner)(targets)
+    return jax.device_get(path), np.asarray(sent)[0], targets
+
+
+@pytest.mark.parametrize("n", [2, 3, 8, 32])
+def test_a_smaller_budget_gives_up_bits_then_gradients_and_the_period_last(n):
+    task, kinds = Task(LEAVES, n), []
+    for budget in exact_bytes(n) / np.geomspace(1, 3000, 40):
+        plan = plan_for(task, np.ceil(budget))
+        kinds.append(bool(plan.compressor) + bool(plan.every) + bool(plan.one_in))
+        assert plan.every is None or plan.every <= 4 or plan.one_in >= 16
+        assert np.ceil(budget) / 4.5 < task.bytes_per_step(plan) <= np.ceil(budget)
+    assert [kind for kind, _ in itertools.groupby(kinds)] == [0, 1, 2, 3]
+
+
+def test_few_workers_hear_each_other_and_many_average_in_two_stages():
+    plans = [plan_for(Task(LEAVES, n), exact_bytes(n) / 200) for n in (2, 32)]
+    assert [plan.gathers for plan in plans] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("n", "share"),
+    [
+        (4, 1),
+        (4, 100),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in [(3, 3), (8, 10), (2, 30), (32, 60), (8, 400)]
+        ),
+    ],
+)
+def test_it_is_the_rule_that_its_plan_prints_and_stays_within_the_budget(n, share):
+    budget, adam = exact_bytes(n) / share, optax.adam(0.05)
+    tx = dj.auto(adam, bytes_per_step=budget, workers=n)
+    plan = tx.init(PARAMS).plan
+    named = eval(str(plan), vars(dj) | vars(dj.compression), {"optimizer": adam})
+    (path, sent, _), (expected, expected_sent, _) = (train(x, n, 400) for x in (tx, named))
+    # Later on, rounding decides which entry is the largest.
+    assert_close(*(jax.tree.map(lambda x: x[:, :4], x) for x in (path, expected)))
+    assert_close(sent, expected_sent, 0)
+    assert (sent <= budget * np.arange(1, 401)).all()
+    assert sent[-1] > 0.7 * 400 * budget
+    every = plan.every or 1
+    assert sent[every - 1] == pytest.approx(every * Task(LEAVES, n).bytes_per_step(plan))
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(4, one_in=4, gathers=True, local_size=2),
+        *(
+            pytest.param(plan, marks=pytest.mark.slow)
+            for plan in [Plan(local_size=2), Plan(bits=4, local_size=3), Plan(2, 2, local_size=2)]
+        ),
+    ],
+    ids=str,
+)
+def test_a_machines_workers_stay_equal_and_only_what_leaves_it_counts(plan):
+    sgd = optax.sgd(optax.cosine_decay_schedule(0.1, 400))
+    tx = dj.auto(sgd, bytes_per_step=np.inf)
+    path, sent, targets = train(tx, 6, 400, "one_a_device", plan)
+    assert sent[-1] == pytest.approx(400 * Task(LEAVES, 6, plan.local_size).bytes_per_step(plan))
+    for name, x in path.items():
+        assert_close(x[0], x[plan.local_size - 1])
+        assert_close(x[:, -1].mean(0), targets[name].mean(0), 0.06)
+
+
+@pytest.mark.parametrize("budget", [0, -5, np.nan, 1e-3])
+def test_a_budget_that_is_too_small_names_the_least_that_works(budget):
+    params = np.zeros((512, 512), np.float32)
+
+    def plan(budget):
+        return dj.auto(optax.sgd(1.0), bytes_per_step=budget, workers=8).init(params).plan
+
+    with pytest.raises(ValueError, match="bytes_per_step must be at least") as error:
+        plan(budget)
+    least = int(re.search(r"at least (\d+)", str(error.value))[1])
+    assert 950 < plan(np.int64(least)).every <= 1000
+    with pytest.raises(ValueError, match=f"at least {least} "):
+        plan(least - 1)
+
+
+def test_what_a_plan_depends_on_must_be_known_and_stay_so():
+    workers, sgd, x = place(2, "one_device"), optax.sgd(1.0), np.zeros(3, np.float32)
+
+    def update(tx, state):
+        return workers.map(lambda x: tx.update(x, state, x)[0])(workers.replicate(x))
+
+    with pytest.raises(ValueError, match=r"needs bytes_per_step here.*dj.fit"):
+        update(tx := dj.auto(sgd, workers=2), tx.init(x))
+    with pytest.raises(ValueError, match="Pass workers=2"):
+        update(tx := dj.auto(sgd, bytes_per_step=99), tx.init(x))
+    with pytest.raises(ValueError, match="4 workers"):
+        update(tx := dj.auto(sgd, bytes_per_step=99, workers=4), tx.init(x))
+    with pytest.raises(ValueError, match="given workers=4, but there are 2"):
+        workers.map(tx.init)(workers.replicate(x))
+    with pytest.raises(ValueError, match=r"is of bytes_per_step=99.0"):
+        old = dj.auto(sgd, bytes_per_step=99, workers=2)
+        update(dj.auto(sgd, bytes_per_step=50), old.init(x))
+    with pytest.raises(TypeError, match="must be a number"):
+        dj.auto(sgd, bytes_per_step="1 MB")
+
+
+def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
+    task = Task((jax.ShapeDtypeStruct((4096, 4096), np.float32),), 4)
+    links = 8 / np.geomspace(1e11, 1e5, 13)
+    plans = [soonest(task, Costs(1.0, 1e-3, per_byte, 0.1, 0.05)) for per_byte in links]
+    sent = list(map(task.bytes_per_step, plans))
+    assert plans[0] == Plan() and plans[-1].every > 4
+    assert sent == sorted(sent, reverse=True)
+    assert (links * sent < 0.3).all()  # The link never takes much of a step.
+    assert all(plan_for(task, task.least_budget(plan)) == plan for plan in plans)
