@@ -12,6 +12,7 @@ SECTIONS = (
     "wire",
     "compiling",
     "overheads",
+    "sparse",
     "scaling",
     "balancing",
     "saving",

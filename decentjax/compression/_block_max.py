@@ -31,7 +31,7 @@ class BlockMax(SparseBlocks):
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
-        return _COLUMNS * self.size
+        return _COLUMNS << (self.size - 1).bit_length()  # As most leaves divide, so without a copy.
 
     @property
     def fidelity(self) -> float:
@@ -49,14 +49,25 @@ class BlockMax(SparseBlocks):
 
     def encode_blocks(self, blocks: jax.Array) -> PyTree:
         rows, columns, more = self._layout(blocks.shape[-1])
-        matrix = pad_to(blocks.astype(jnp.float32), rows * columns)
-        matrix = matrix.reshape(*blocks.shape[:-1], rows, columns)
-        # Magnitudes are ordered as their bits are, with NaN on top. With the code in their lowest
-        # bits, one maximum of integers gives the magnitude, the row and the sign together.
-        words, in_code = lax.bitcast_convert_type(matrix, jnp.int32), (256 << more) - 1
-        row = lax.broadcasted_iota(jnp.int32, words.shape, words.ndim - 2)
-        sign = (words >> 31) & 1
-        best = ((words & (0x7FFFFFFF - in_code)) | row << 2 | sign << 1).max(-2)
+        whole, blocks = (rows - 1) * columns, blocks.astype(jnp.float32)
+
+        def largest(flat: jax.Array, first_row: int) -> jax.Array:
+            """Magnitudes are ordered as their bits are, with NaN on top.
+
+            With the code in their lowest bits, one maximum gives magnitude, row and sign together.
+            """
+            matrix = flat.reshape(*flat.shape[:-1], flat.shape[-1] // columns, columns)
+            words = lax.bitcast_convert_type(matrix, jnp.int32)
+            row = first_row + lax.broadcasted_iota(jnp.int32, words.shape, words.ndim - 2)
+            sign = (words >> 31) & 1
+            return ((words & (0x7FFFFFFF - in_code)) | row << 2 | sign << 1).max(-2)
+
+        in_code = (256 << more) - 1
+        if rows * columns == blocks.shape[-1]:
+            best = largest(blocks, 0)
+        else:  # Padding all of a block would copy it.
+            last = largest(pad_to(blocks[..., whole:], columns), rows - 1)
+            best = jnp.maximum(largest(blocks[..., :whole], 0), last)
         magnitude = lax.bitcast_convert_type(best & ~in_code, jnp.float32)
         is_large, sizes = _two_sizes(magnitude)
         codes = jnp.where(magnitude == 0, in_code - 1, best & in_code | is_large.astype(jnp.int32))

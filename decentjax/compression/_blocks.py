@@ -106,8 +106,8 @@ class ByBlocks(Compressor):
         blocks = Blocks.of(shape, self.block_size)
         return math.prod(blocks.split_shape[:-1]) * self.block_bytes(blocks.size, itemsize)
 
-    def sum_blocks(self, payloads: PyTree, size: int, term: Term) -> jax.Array:
-        return sum_of(lambda payload: term(self.decode_blocks(payload, size)), payloads)
+    def add_blocks(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
+        return sum_of(lambda x: term(self.decode_blocks(x, total.shape[-1])), payloads, total)
 
     def encode(self, x: jax.Array) -> PyTree:
         x = as_real(x)
@@ -121,12 +121,12 @@ class ByBlocks(Compressor):
         blocks = Blocks.of(like.shape, self.block_size)
         return restore(blocks.keeping_explicit_axes(join, payload), like)
 
-    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
-        def join(both: PyTree) -> jax.Array:
-            return blocks.join(self.sum_blocks(both[1], blocks.size, term))
+    def add_decoded(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
+        def add(both: PyTree) -> jax.Array:
+            return blocks.join(self.add_blocks(blocks.split(both[0]), both[1], term))
 
-        blocks, first = Blocks.of(like.shape, self.block_size), jax.tree.leaves(payloads)[0][0]
-        return restore(blocks.keeping_explicit_axes(join, (first, payloads)), like)
+        blocks = Blocks.of(total.shape, self.block_size)
+        return blocks.keeping_explicit_axes(add, (total, payloads))
 
 
 class SparseBlocks(ByBlocks):
@@ -140,17 +140,14 @@ class SparseBlocks(ByBlocks):
         values, places = self.entries(payload, size)
         return add_at(jnp.zeros_like(values, shape=(*values.shape[:-1], size)), values, places)
 
-    def sum_blocks(self, payloads: PyTree, size: int, term: Term) -> jax.Array:
-        values, places = self.entries(payloads, size)
-        zeros, sent = (
-            jnp.zeros_like(values, shape=(*values.shape[1:-1], size)),
-            (term(values), places),
-        )
+    def add_blocks(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
+        values, places = self.entries(payloads, total.shape[-1])
+        sent = term(values).astype(total.dtype), places
         if on_cpus():  # All payloads at once, so that a block is visited once.
             shape = *values.shape[1:-1], len(values) * values.shape[-1]
-            return add_at(zeros, *(jnp.moveaxis(x, 0, -2).reshape(shape) for x in sent))
+            return add_at(total, *(jnp.moveaxis(x, 0, -2).reshape(shape) for x in sent))
         # An accelerator adds to one place in any order, and workers would round differently.
-        return jax.lax.scan(lambda total, one: (add_at(total, *one), None), zeros, sent)[0]
+        return jax.lax.scan(lambda total, one: (add_at(total, *one), None), total, sent)[0]
 
 
 @functools.partial(jnp.vectorize, signature="(n),(k),(k)->(n)")

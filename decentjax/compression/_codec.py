@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -49,9 +49,11 @@ class Codec:
     def decode_joined(self, message: PyTree) -> list[jax.Array]:
         return self._layout.decode(self._payloads_in(message))
 
-    def sum_joined(self, messages: PyTree, term: Term = lambda x: x) -> list[jax.Array]:
-        """The sum of `term` of the decoded entries, over the leading axis of `messages`."""
-        return self._layout.sum(self._payloads_in(messages), term)
+    def add_joined(
+        self, totals: list[jax.Array], messages: PyTree, term: Term = lambda x: x
+    ) -> list[jax.Array]:
+        """`totals`, plus `term` of the decoded entries of each message on a leading axis."""
+        return self._layout.add(totals, self._payloads_in(messages), term)
 
     def _payloads_in(self, message: PyTree) -> list[PyTree]:
         return jax.tree.map(_from_bytes, message, self._payloads) if self._mixed else message
@@ -100,14 +102,16 @@ class _ByLeaf(Packing):
     def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
         return self.map(self._decode_leaf, payloads)
 
-    def sum(self, payloads: list[PyTree], term: Term) -> list[jax.Array]:
-        def add_up(place: int, payloads: PyTree) -> jax.Array:
-            like = self._leaves[place]
-            return self._checked(self._compressor.decode_sum(payloads, like, term), like)
+    def add(self, totals: list[jax.Array], payloads: list[PyTree], term: Term) -> list[jax.Array]:
+        def add(place: int, total: jax.Array, payloads: PyTree) -> jax.Array:
+            total = self._compressor.add_decoded(total, payloads, term)
+            return self._checked(total, self._leaves[place])
 
         stack_first = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
         pairs = zip(self.groups, payloads, strict=True)
-        return self.map(add_up, [stack_first(x) if len(group) > 1 else x for group, x in pairs])
+        return self.map(
+            add, totals, [stack_first(x) if len(group) > 1 else x for group, x in pairs]
+        )
 
     def _decode_leaf(self, place: int, payload: PyTree) -> jax.Array:
         like = self._leaves[place]
@@ -144,16 +148,15 @@ class _ByBlock(Packing):
         return [self._compressor.encode_blocks(as_real(x)) for x in matrices]
 
     def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
-        return self._each_group(self._compressor.decode_blocks, payloads)
-
-    def sum(self, payloads: list[PyTree], term: Term) -> list[jax.Array]:
-        return self._each_group(functools.partial(self._compressor.sum_blocks, term=term), payloads)
-
-    def _each_group(self, decode: Callable[..., jax.Array], payloads: Any) -> list[jax.Array]:
         return [
-            decode(payload, self._blocks[i].size).astype(self._leaves[i].dtype)
-            for (i, *_), payload in zip(self.groups, payloads, strict=True)
+            self._compressor.decode_blocks(x, self._blocks[i].size).astype(self._leaves[i].dtype)
+            for (i, *_), x in zip(self.groups, payloads, strict=True)
         ]
+
+    def add(self, totals: list[jax.Array], payloads: list[PyTree], term: Term) -> list[jax.Array]:
+        return list(
+            map(functools.partial(self._compressor.add_blocks, term=term), totals, payloads)
+        )
 
 
 def _types(tree: PyTree) -> list[jax.ShapeDtypeStruct]:

@@ -50,9 +50,9 @@ class Compressor(abc.ABC):
     def decode(self, payload: PyTree, like: Any) -> jax.Array:
         """An approximation of the encoded array, whose `shape` and `dtype` are those of `like`."""
 
-    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
-        # The sum of `term(decode(payload))` over a leading axis. Sparse ones have a faster way.
-        return sum_of(lambda payload: term(self.decode(payload, like)), payloads)
+    def add_decoded(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
+        # Adds `term(decode(payload))` for each of a leading axis. Sparse ones have a faster way.
+        return sum_of(lambda payload: term(self.decode(payload, total)), payloads, total)
 
     @property
     def fidelity(self) -> float:
@@ -71,10 +71,11 @@ class Compressor(abc.ABC):
         return False
 
 
-def sum_of(decode: Callable[[PyTree], jax.Array], payloads: PyTree) -> jax.Array:
+def sum_of(decode: Callable[[PyTree], jax.Array], payloads: PyTree, start: jax.Array) -> jax.Array:
     """One payload at a time, since all decoded at once would take a model's memory for each."""
     first, rest = (jax.tree.map(operator.itemgetter(i), payloads) for i in (0, slice(1, None)))
-    return jax.lax.scan(lambda total, one: (total + decode(one), None), decode(first), rest)[0]
+    total = start + decode(first)
+    return jax.lax.scan(lambda total, one: (total + decode(one), None), total, rest)[0]
 
 
 def checked_compressor(compressor: Any) -> Compressor:

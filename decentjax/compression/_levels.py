@@ -72,20 +72,29 @@ def quantize(x: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
 
     The error is never larger than the row, as error feedback needs.
     """
+    if bits == 2:
+        # XLA's CPU back end doesn't vectorize this across an axis of length 1.
+        ones = [axis for axis, length in enumerate(x.shape[:-1]) if length == 1]
+        codes, scale = _two_bits(x.squeeze(ones))
+        return jnp.expand_dims(codes, ones), jnp.expand_dims(scale, ones)
     unit, scale = normalize(x)
-    if bits > 2:
-        return pack(jnp.round(unit * top_level(bits)), bits), scale
-    # The largest magnitude as a scale would round most entries to the smallest size.
+    return pack(jnp.round(unit * top_level(bits)), bits), scale
+
+
+def _two_bits(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scale is fitted, since the largest magnitude would round most entries to the smallest."""
+    unit, scale = normalize(x)
     size = jnp.abs(unit)
-    three = jnp.ones_like(scale)
-    for _ in range(3):
-        three, gain_of_three = _refitted(size, three, 0.0)
-    four, gain_of_four = _refitted(size, 1.25 * three, _SMALL)
-    has_four = (gain_of_four > gain_of_three) & (size > 0).all(-1, keepdims=True)
+
+    def refit(_: Any, fits: Any) -> Any:
+        return _refitted(size, fits[0][0], 0.0), _refitted(size, fits[1][0], _SMALL)
+
+    first = jnp.minimum(2 * size.mean(-1, keepdims=True), 1), 0 * scale
+    (three, gain_of_three), (four, gain_of_four) = jax.lax.fori_loop(0, 2, refit, (first, first))
+    has_four = (gain_of_four > gain_of_three) & (size.min(-1, keepdims=True, initial=1) > 0)
     is_large = size > jnp.where(has_four, four * (1 + _SMALL), three) / 2
-    of_three = jnp.where(is_large, jnp.sign(unit), 0) + 1
-    of_four = 2 * (unit < 0).astype(unit.dtype) + is_large.astype(unit.dtype)
-    codes = pack_codes(jnp.where(has_four, of_four, of_three), bits)
+    of_three, of_four = jnp.where(is_large, 2 * (x > 0), 1), 2 * (x < 0) + is_large
+    codes = pack_codes(jnp.where(has_four, of_four, of_three), 2)
     return codes, scale * jnp.where(has_four, -four, three)
 
 

@@ -68,14 +68,12 @@ class TopK(Compressor):
             dense.at[places.astype(jnp.int32)].set(values) if dense.size else dense, like
         )
 
-    def decode_sum(self, payloads: PyTree, like: Any, term: Term) -> jax.Array:
+    def add_decoded(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
         values, places = payloads
-        total = jnp.zeros_like(values, shape=math.prod(like.shape))
+        flat = jnp.zeros_like(values, shape=total.size)
         if total.size:
-            total, _ = lax.scan(
-                lambda x, one: (add_at(x, *one), None), total, (term(values), places)
-            )
-        return restore(total, like)
+            flat, _ = lax.scan(lambda x, one: (add_at(x, *one), None), flat, (term(values), places))
+        return total + flat.reshape(total.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilt_by(top_k, self)

@@ -20,6 +20,7 @@ from decentjax._trees import (
     displacement,
     new_count,
     wide_zeros,
+    widen,
 )
 from decentjax.collectives import (
     Axis,
@@ -83,11 +84,17 @@ class MeanOfIncrements(Mixer, abc.ABC):
     ) -> tuple[PyTree, CompressionState]:
         """The estimate, in which this worker counts by `weight`, and the new memory."""
 
+    def added_to(
+        self, start: PyTree, tree: PyTree, state: CompressionState, axis: Axis, weight: Any
+    ) -> tuple[PyTree, CompressionState]:
+        estimate, state = self.average(tree, state, axis, weight)
+        return optax.tree.add(start, estimate), state
+
     def mix(self, tree: PyTree, memory: Any, round_: Round) -> tuple[Mixed, Any]:
         round_.refuse(self, "mix_weights", "unreliable")
         progress = displacement(round_.near, tree)
-        progress, memory = self.average(progress, memory, round_.axis, round_.active)
-        return Mixed(tree, value=optax.tree.add(round_.near, progress)), memory
+        value, memory = self.added_to(round_.near, progress, memory, round_.axis, round_.active)
+        return Mixed(tree, value=value), memory
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
         return [Route(MachineMean(self.local_size), compression_ratio(self.compressor, params))]
@@ -197,26 +204,40 @@ class GatheredMean(MeanOfIncrements):
     def average(
         self, tree: PyTree, state: CompressionState, axis: Axis, weight: jax.Array | None = None
     ) -> tuple[PyTree, CompressionState]:
+        return self.added_to(wide_zeros(tree), tree, state, axis, weight)
+
+    def added_to(
+        self, start: PyTree, tree: PyTree, state: CompressionState, axis: Axis, weight: Any
+    ) -> tuple[PyTree, CompressionState]:
         tree = weighted_share(jax.tree.map(as_real, tree), weight, axis)
         pending = optax.tree.add_scale(tree, self.decay, state.residual)
         key = round_key(self.compressor, state.draws, axis.rank())
-        estimate = functools.partial(self._gather, key=key)
-        result, residual = _once_a_machine(estimate, pending, axis, self.local_size)
+        if self.local_size == 1:  # Sparse entries are then added in place.
+            result, residual = self._gather(widen(start), pending, axis, key)
+        else:
+            result, residual = _once_a_machine(
+                lambda x, axis: self._gather(wide_zeros(x), x, axis, key),
+                pending,
+                axis,
+                self.local_size,
+            )
+            result = optax.tree.add(start, result)
         draws = None if state.draws is None else state.draws + 1
         return result, CompressionState(residual, None, draws)
 
-    def _gather(self, tree: PyTree, axis: Axis, key: Any) -> tuple[PyTree, PyTree]:
-        """The estimate, and this worker's residual."""
+    def _gather(self, start: PyTree, tree: PyTree, axis: Axis, key: Any) -> tuple[PyTree, PyTree]:
+        """`start` plus the estimate, and this worker's residual."""
         codec = Codec(self.compressor, tree, model_is_sharded())
         pending = codec.join(tree)
         message = codec.encode_joined(pending, key)
         messages = all_gather(message, axis, invariant=axis.size == axis.world)
-        result = codec.sum_joined(messages)
+        result = codec.join(start)
         if self.over_senders:
-            senders = codec.sum_joined(messages, lambda x: (x != 0).astype(x.dtype))
-            result = [x / jnp.maximum(count, 1) for x, count in zip(result, senders, strict=True)]
+            total = codec.add_joined(wide_zeros(result), messages)
+            senders = codec.add_joined(wide_zeros(result), messages, lambda x: jnp.sign(abs(x)))
+            result = jax.tree.map(lambda a, b, n: a + b / jnp.maximum(n, 1), result, total, senders)
         else:
-            result = [x / axis.size for x in result]
+            result = codec.add_joined(result, messages, lambda x: x / axis.size)
         return codec.split(result), codec.split(lost(pending, codec.decode_joined(message)))
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:

@@ -10,11 +10,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-from decentjax._trees import PyTree, nbytes
+from decentjax._trees import nbytes, wide_dtype
 from decentjax.collectives import dealt_shape
-from decentjax.compression import as_real, block_max, blockwise
+from decentjax.compression import block_max, blockwise
 
 #: Of a budget, a compressed rule leaves a ninth for the optimizer's shared state, and a little for
 #: the history's figures.
@@ -80,8 +78,7 @@ class Task:
     @functools.cached_property
     def _shapes(self) -> collections.Counter[tuple[tuple[int, ...], int]]:
         """How many leaves there are of each shape and item size, as a compressor sees them."""
-        real: PyTree = jax.eval_shape(lambda leaves: list(map(as_real, leaves)), self.leaves)
-        return collections.Counter((leaf.shape, leaf.dtype.itemsize) for leaf in real)
+        return collections.Counter((x.shape, wide_dtype(x).itemsize) for x in self.leaves)
 
     def bytes_per_step(self, plan: Plan) -> float:
         """What a worker sends to other machines for the rule itself, on average."""
@@ -110,6 +107,8 @@ class Task:
         yield Plan()
         between_machines = functools.partial(Plan, local_size=self.local_size)
         yield between_machines()
+        if any(leaf.dtype.kind == "c" for leaf in self.leaves):  # Compressors take no complex leaf.
+            return
         for bits in (8, 4, 2):
             yield between_machines(bits=bits)
         for every, bits in ((2, 4), (2, 2), (_PERIOD, 2)):

@@ -31,7 +31,8 @@ def fit(budget, steps, **options):
     return dj.fit(losses, start, tx, data, batch_size=64, steps=steps, log_every=40, **options)
 
 
-result = fit(4000, 400, evaluate=lambda w: {"size": abs(w).sum()}, callback=lambda *_: counted.append(sent()))
+evaluate, callback = lambda w: {"size": abs(w).sum()}, lambda *_: counted.append(sent())
+result = fit(4000, 400, evaluate=evaluate, callback=callback)
 seen["history"] = {name: result.history[name].tolist() for name in ("bytes_sent", "loss", "size")}
 seen["budgeted"] = result.snapshot.manifest["plans"][0]["plan"]
 for name, steps in [("measured", 8), ("resumed", 16)]:

@@ -83,10 +83,11 @@ def test_a_sum_of_messages_is_the_sum_of_what_they_decode_to(compressor, sharded
     @jax.jit
     def both(trees):
         messages = jax.vmap(codec.encode)(trees)
-        return codec.split(codec.sum_joined(messages)), jax.vmap(codec.decode)(messages)
+        total = codec.add_joined(codec.join([x[0] for x in trees]), messages)
+        return codec.split(total), jax.vmap(codec.decode)(messages)
 
     total, each = both(trees)
-    assert_close(total, [np.sum(x, 0) for x in each])
+    assert_close(total, [x[0] + np.sum(y, 0) for x, y in zip(trees, each, strict=True)])
 
 
 def test_block_top_k_keeps_the_largest_of_each_run():
