@@ -69,6 +69,8 @@ def rules():
         "ByteGrad": dj.bytegrad(adam),
         "PowerSGD": dj.allreduce(adam, compressor=dj.compression.power_sgd(4)),
         "top-k": dj.allreduce(adam, compressor=dj.compression.top_k(0.01)),
+        "auto, 1/100 of the bytes": dj.auto(adam, bytes_per_step=2e6, workers=WORKERS),
+        "auto, 1/500 of the bytes": dj.auto(adam, bytes_per_step=4e5, workers=WORKERS),
     }
 
 

@@ -34,6 +34,15 @@ BASELINE = "allreduce"
 M, FOUR_BITS = dj.mixers, dj.compression.blockwise(4)
 GOSSIP = M.gossip(dj.topology.base_graph(WORKERS))
 OUTER = optax.sgd(1.0, 0.6, nesterov=True)
+#: `auto` gets these shares of allreduce's bytes, and allreduce's rate. It is never tuned.
+SHARES, ALLREDUCE_BYTES = (
+    (10, 12.5, 20, 70, 100, 140, 500),
+    2 * (WORKERS - 1) / WORKERS * 4 * 42_192,
+)
+AUTO = {
+    f"auto 1/{share}": functools.partial(dj.auto, bytes_per_step=ALLREDUCE_BYTES / share)
+    for share in SHARES
+}
 
 #: A name, and a function of the inner optimizer. A method that is an optimizer itself takes its
 #: rate from `inner.schedule`.
@@ -55,6 +64,7 @@ METHODS = {
     ),
     "sparse_loco": lambda inner: dj.sparse_loco(inner, 10),
     "decoupled_momentum": lambda inner: dj.decoupled_momentum(inner.schedule, weight_decay=0.01),
+    **AUTO,
 }
 
 
@@ -116,6 +126,7 @@ def read(path):
 
 def tuning_losses(records, name):
     """The loss at each rate tried. A run that diverged has an infinite one."""
+    name = BASELINE if name in AUTO else name
     runs = [run for run in records if (run["method"], run["seed"]) == (name, TUNING_SEED)]
     return {run["rate"]: run["loss"] or math.inf for run in runs}
 
@@ -138,16 +149,16 @@ def sweep(name, run, rates, task, path):
                     + "\n"
                 )
 
-    for rate in rates:
+    for rate in () if name in AUTO else rates:
         ensure(rate, TUNING_SEED)
-    while True:
+    while name not in AUTO:
         losses = tuning_losses(read(path), name)
         best = best_rate(losses)
         if min(losses) < best < max(losses) or len(losses) >= MOST_RATES:
             break
         ensure(best / 2 if best == min(losses) else best * 2, TUNING_SEED)
     for seed in SEEDS:
-        ensure(best, seed)
+        ensure(best_rate(tuning_losses(read(path), name)), seed)
 
 
 def summary(records):
@@ -189,7 +200,11 @@ def draw(rows, path):
 
     figure = Figure((8.5, 4.8), layout="constrained")
     ax = figure.subplots()
-    for i, (name, (_, _, sent, losses)) in enumerate(rows.items()):
+    if curve := [(rows[name][2], rows[name][3].mean()) for name in AUTO if name in rows]:
+        start = [(rows[BASELINE][2], rows[BASELINE][3].mean())] * (BASELINE in rows)
+        ax.plot(*zip(*start, *curve, strict=True), "k.-", label="auto, untuned", zorder=1)
+    tuned = {name: row for name, row in rows.items() if name not in AUTO}
+    for i, (name, (_, _, sent, losses)) in enumerate(tuned.items()):
         style = {"color": colormaps["tab10"](i % 10), "label": name}
         if np.isnan(losses).any():
             ax.plot([], [], "x", **style | {"label": f"{name} (diverged)"})
@@ -237,7 +252,7 @@ def main(argv=None):
         }
         for other in (run["task"] for run in read(args.results) if run["task"] != task):
             parser.error(f"{args.results} is of another task, {other}. Choose other --results.")
-        for name in args.only:
+        for name in [BASELINE] * bool(AUTO.keys() & set(args.only)) + list(args.only):
             sweep(name, runner(METHODS[name], *data, args.steps), args.rates, task, args.results)
 
     records = read(args.results)

@@ -29,7 +29,7 @@ MODULES = [
     if ">>>" in Path(module.module_finder.find_spec(module.name).origin).read_text()
 ]
 OUR_OWN = {"accumulate", "consensus_penalty", "drop_nonfinite", "metered", "rebase"}
-OUR_OWN |= {"algorithm_names", "by_name", "rule"}
+OUR_OWN |= {"auto", "algorithm_names", "by_name", "rule"}
 
 
 def public_things():
@@ -71,7 +71,9 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
     names = {"dj": dj, "jax": jax, "jnp": jax.numpy, "np": np, "optax": optax}
-    result = doctest.testmod(importlib.import_module(name), extraglobs=names)
+    # The estimators name their public module as their own, for their pickles.
+    module = importlib.import_module(name.removesuffix("._estimators"))
+    result = doctest.testmod(module, extraglobs=names)
     assert result.attempted and not result.failed
 
 

@@ -55,7 +55,7 @@ class _Programs:
     def __init__(self, stretch: Stretch) -> None:
         placement = stretch.step.placement
         self.outlined = Compiled(stretch.outlined, placement)
-        self.stretch = Compiled(stretch, placement, donate_argnums=[0])
+        self.steps = Compiled(stretch.steps, placement, donate_argnums=[0])
         self.one_step = Compiled(stretch.one_step, placement, donate_argnums=[0])
         self.close_windows = Compiled(stretch.close_windows, placement, donate_argnums=[0])
         self.losses = Compiled(stretch.losses, placement)
@@ -174,7 +174,7 @@ class Loop:
                 tally = self._programs.outlined(self._per_worker(), shard, frozen)
                 self.run = self.run._replace(tally=tally)
             if self._loops:
-                run = self._programs.stretch(self._per_worker(), shard, frozen, np.int32(limit))
+                run = self._programs.steps(self._per_worker(), shard, frozen, np.int32(limit))
             else:
                 run, loss = self._programs.one_step(self._per_worker(), shard, frozen)
                 queue.add(loss)

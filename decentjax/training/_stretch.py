@@ -92,7 +92,7 @@ class Stretch:
     step: Step
     batches: Batches
 
-    def __call__(self, run: Run, shard: Shard, frozen: PyTree, limit: Any) -> Run:
+    def steps(self, run: Run, shard: Shard, frozen: PyTree, limit: Any) -> Run:
         """Up to `limit` steps of all workers, as one loop. It ends where the epoch does."""
 
         def goes_on(carry: tuple[Run, jax.Array]) -> jax.Array:

@@ -221,7 +221,7 @@ class _SideBySide:
 
         def to_end_of_epoch(carry: tuple[Run, Any, Any]) -> tuple[Run, Any, Any]:
             before, left, examples = carry
-            state, cursor, tally = stretch(before, shard, frozen, left)
+            state, cursor, tally = stretch.steps(before, shard, frozen, left)
             left -= largest_under_vmap(cursor.steps[0] - before.cursor.steps[0])
             examples += cursor.position[0] - before.cursor.position[0]
             is_over: Any = cursor.position[0] == stretch.batches.layout.examples

@@ -11,7 +11,7 @@ from decentjax.collectives import cond, has_collectives, metering, record, resol
 from decentjax.mixers import Mixer, Round
 from decentjax.transforms._allreduce import AllreduceState, allreduce
 from decentjax.transforms._optax_states import roles_of_fields, skips_by_worker
-from decentjax.transforms._sharing import shared
+from decentjax.transforms._sharing import sharing
 from decentjax.transforms._transformation import Optimizer
 
 #: The most steps for which the workers go by one measurement of their usual weight.
@@ -128,7 +128,9 @@ def complete_update(
         updates, optimizer = tx.update(grads, optimizer, params, **extra)
     record(sent := meter.count())
     for mixer in links[-1:]:
-        optimizer = shared(optimizer, params, mixer, Round.of(state["step"], axis, extra))
+        optimizer = sharing(optimizer, params, mixer, Round.of(state["step"], axis, extra))(
+            optimizer
+        )
     if scales:
         usual = usual.measured(sent.any() | (not meter.complete), state["step"])
     return updates, optimizer, usual

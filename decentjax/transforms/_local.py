@@ -15,7 +15,7 @@ from decentjax.collectives import WORKERS, Axis, AxisName
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.mixers import Clock, Mixer, Needs, Period, Round, as_mixer, move
 from decentjax.topology import Topology
-from decentjax.transforms._sharing import require_route, shared
+from decentjax.transforms._sharing import require_route, sharing
 from decentjax.transforms._transformation import (
     Body,
     Optimizer,
@@ -133,10 +133,10 @@ def local_steps(name: str, optimizer: Optimizer, loop: Any, axis_name: AxisName)
         grads: PyTree, state: LocalSGDState, params: PyTree, axis: Axis, extra: dict[str, Any]
     ) -> tuple[PyTree, LocalSGDState]:
         round_ = Round.of(state.count, axis, extra)
+        share = sharing(state.optimizer, widen(params), each_round, round_)
         local, inner_state = inner.update(grads, state.optimizer, params, **extra)
         updates, outer = loop.update(local, state.outer, params, round_)
-        inner_state = shared(inner_state, widen(params), each_round, round_)
-        return updates, LocalSGDState(optax.safe_increment(state.count), inner_state, outer)
+        return updates, LocalSGDState(optax.safe_increment(state.count), share(inner_state), outer)
 
     def init(params: PyTree) -> LocalSGDState:
         require_route(name, inner_state := inner.init(params), params, each_round)

@@ -9,7 +9,7 @@ from decentjax._trees import PyTree, displacement, new_count, widen
 from decentjax.collectives import WORKERS, Axis, AxisName
 from decentjax.mixers import Mixed, Mixer, Needs, Round, as_mixer, move
 from decentjax.topology import Topology
-from decentjax.transforms._sharing import require_route, shared
+from decentjax.transforms._sharing import require_route, sharing
 from decentjax.transforms._transformation import Body, Transformation, transformation
 
 
@@ -115,15 +115,15 @@ def rule(
                 f"{name} needs the workers' mean kept, which mix_active does only on a symmetric "
                 f"graph, and {mixer!r} is not one. Use one such as ring(n) or base_graph(n)."
             )
-        mix = Mix(mixer, state.mixer, round_)
+        mix, own = Mix(mixer, state.mixer, round_), state._replace(mixer=None)
+        share = sharing(own if shares and params is not None else None, params, mixer, round_)
         updates, new = update(grads, state, params, mix, **extra)
         if mix.calls != 1:
             raise ValueError(
                 f"{name} must mix once a step, and mixed {mix.calls} times. Pass all that it "
                 "sends as one tuple, and use dj.mixers.every to mix more rarely."
             )
-        if shares and params is not None:
-            new = shared(new._replace(mixer=None), params, mixer, round_)
+        new = share(new._replace(mixer=None))
         return updates, new._replace(count=optax.safe_increment(state.count), mixer=mix.memory)
 
     body = Body(first_state, step, ends_on_mix and mixer.traits.equalizes)

@@ -9,7 +9,7 @@ So a rule now and then mixes these over its own links, exactly. That needs no st
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ import optax
 
 from decentjax._packing import Packing
 from decentjax._trees import PyTree, cast_like, declared, is_floating, nbytes, widen
-from decentjax.collectives import cond, model_is_sharded, repeat
+from decentjax.collectives import cond, model_is_sharded, repeat, scheduled
 from decentjax.mixers import Mixer, Round, Route, move
 from decentjax.transforms._optax_states import SECOND_MOMENT, WHOLE, roles_of_leaves
 from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
@@ -66,13 +66,16 @@ def require_route(name: str, state: PyTree, params: PyTree, mixer: Mixer) -> Non
         )
 
 
-def shared(state: PyTree, params: PyTree, mixer: Mixer, round_: Round) -> PyTree:
-    """The optimizer's `state` after this step, on which a part of it may be due to be mixed."""
-    if not any(roles := _roles(state)):
-        return state
-    pairs, structure = jax.tree.flatten_with_path(state)
-    leaves = [leaf for _, leaf in pairs]
-    for route, budget in _budgets(params, mixer, round_):
+def sharing(
+    state: PyTree, params: PyTree, mixer: Mixer, round_: Round
+) -> Callable[[PyTree], PyTree]:
+    """A function of the optimizer's state after this step, which mixes the parts that are due.
+
+    Call this before the rule's own exchange. A step that shares is then a phase of its own, and the
+    other phases hold no branch that would keep their exchanges from overlapping.
+    """
+    pairs, roles, jobs = jax.tree.leaves_with_path(state), _roles(state), []
+    for route, budget in _budgets(params, mixer, round_) if any(roles) else ():
         on_route = [
             i for i, (path, x) in enumerate(pairs) if _is_on(route, path) and is_floating(x)
         ]
@@ -82,16 +85,23 @@ def shared(state: PyTree, params: PyTree, mixer: Mixer, round_: Round) -> PyTree
         groups = {role: group for role, group in groups.items() if group}
         for role, group in groups.items():
             plan = _Plan(route, budget / len(groups), role == SECOND_MOMENT)
-            new = plan.run([leaves[i] for i in group], round_, in_place=not mixer.traits.exact)
-            for i, leaf in zip(group, new, strict=True):
+            like = [pairs[i][1] for i in group]
+            jobs.append((group, plan.on_this_step(like, round_, in_place=not mixer.traits.exact)))
+
+    def share(state: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(state)
+        for group, job in jobs:
+            for i, leaf in zip(group, job([leaves[i] for i in group]), strict=True):
                 leaves[i] = leaf
-    return jax.tree.unflatten(structure, leaves)
+        return jax.tree.unflatten(structure, leaves)
+
+    return share
 
 
 def shared_numbers(numbers: jax.Array, params: PyTree, mixer: Mixer, round_: Round) -> jax.Array:
     """The same for one small array."""
     for route, budget in _budgets(params, mixer, round_):
-        (numbers,) = _Plan(route, budget, False).run([numbers], round_, in_place=False)
+        (numbers,) = _Plan(route, budget, False).on_this_step([numbers], round_, False)([numbers])
     return numbers
 
 
@@ -122,22 +132,29 @@ class _Plan:
             return every * math.ceil(round(max(steps, _SHORTEST_PERIOD) / every, 9))
         return every * jnp.ceil(jnp.maximum(steps, _SHORTEST_PERIOD) / every).astype(jnp.int32)
 
-    def run(self, leaves: list[jax.Array], round_: Round, in_place: bool) -> list[jax.Array]:
+    def on_this_step(self, leaves: list[Any], round_: Round, in_place: bool) -> Callable[..., Any]:
+        """A function that mixes arrays like `leaves`, if that is due."""
         period = self.period(nbytes(leaves))
         factors = self.is_second_moment and isinstance(period, int) and period > _LONGEST_PERIOD
         if factors:
             period = self.period(nbytes(jax.eval_shape(lambda: list(map(_margins, leaves)))))
         period = min(period, 2**31 - 1) if isinstance(period, int) else period
         due = (round_.number + 1) % period == 0
+        sides = [lambda: False, lambda: True]
+        if not scheduled(due, sides, round_.axis, otherwise=lambda: True):
+            return lambda leaves: leaves
         extra = {name: value for name, value in round_.extra.items() if name != "mix_weights"}
         this_round = round_._replace(number=round_.number // period, extra=extra)
 
         def mix(_: Any, leaves: list[jax.Array]) -> list[jax.Array]:
             return cast_like(self._mixed(leaves, this_round, factors), leaves)
 
-        if in_place:  # A branch would copy the leaves on every step, but a loop has no derivative.
-            return repeat(due.astype(jnp.int32), mix, leaves, round_.axis)
-        return cond(due, lambda: mix(0, leaves), lambda: leaves, round_.axis)
+        def if_due(leaves: list[jax.Array]) -> list[jax.Array]:
+            if in_place:  # A branch would copy the leaves on every step. A loop has no derivative.
+                return repeat(due.astype(jnp.int32), mix, leaves, round_.axis)
+            return cond(due, lambda: mix(0, leaves), lambda: leaves, round_.axis)
+
+        return if_due
 
     def _mixed(self, leaves: list[jax.Array], round_: Round, factors: bool) -> list[jax.Array]:
         mixer, workers = self.route.mixer, round_.axis.size

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
@@ -124,6 +125,8 @@ class Compiled:
         shapes = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if is_traced(leaves):
             return self._mapped(*args)
+        if not all(leaf.size for leaf in leaves):  # XLA lays out an empty result as it likes.
+            args = jax.tree.map(lambda x: x if x.size else np.zeros(x.shape, x.dtype), args)
         if shapes not in self._by_shapes:
             self._by_shapes[shapes] = self._compile(self._mapped.lower(*args), shapes)
         with on_mesh(self._mapped._mesh, ()):

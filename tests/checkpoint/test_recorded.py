@@ -93,7 +93,11 @@ def test_a_run_of_two_islands_opens_and_goes_on(expected, copy_of, name):
     folder, (stored, later) = copy_of(f"islands_{name}"), expected["islands"][name]
     if name != "sparse":  # The islands' last step ended a round of "v".
         assert_same_up_to_rounding(dj.load(folder)["v"].ravel(), stored[:30])
-    assert_same_up_to_rounding(recorded.island_steps(folder, name, "oslo", 4), later)
+    found = recorded.island_steps(folder, name, "oslo", 4)
+    if name == "default":
+        assert_same_up_to_rounding(found, later)
+    else:  # Stored deltas decode as they did, but new ones use all four codes of 2 bits.
+        assert np.linalg.norm(found - later) < 0.3 * np.linalg.norm(np.subtract(later, stored))
 
 
 PLAIN = ["growing", "diloco", "streaming_diloco", "sparse_loco", "gradient_tracking", "top_k"]

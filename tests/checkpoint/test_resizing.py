@@ -15,7 +15,7 @@ ROUNDED = {"bytegrad": 0.01, "low_precision_decentralized": 0.01}
 NOT_LINEAR = {"power_sgd", "scaled_sign", "top_k", "sparse_loco", "decoupled_momentum"}
 NOT_LINEAR |= {"accum_adam"}
 #: These keep a copy for each neighbour, which can't be averaged.
-REBUILT = {"choco", "low_precision_decentralized", "win_put", "pull_get"}
+REBUILT = {"choco", "scaled_sign", "low_precision_decentralized", "win_put", "pull_get"}
 QUICK = {"gradient_tracking", "diloco", "choco", "top_k"}
 
 

@@ -30,8 +30,9 @@ def test_a_short_sweep_counts_its_bytes_and_keeps_to_one_task(tmp_path, monkeypa
     monkeypatch.setattr(language, "MOST_RATES", 1)
     language.main(["--only", "local_sgd", "--steps", "20", "--rates", "0.01", "--plot", "a.png"])
     runs = language.read(tmp_path / "language.jsonl")
-    # Two means over 8 workers, of 42,192 floats.
-    assert {run["bytes"] for run in runs} == {2 * 1.75 * 42_192 * 4}
+    # Two means over 8 workers, of 42,192 floats, and at most an eighth more for Adam's `nu`.
+    (sent,) = {run["bytes"] for run in runs}
+    assert 1 < sent / (2 * 1.75 * 42_192 * 4) <= 9 / 8
     assert len({run["loss"] for run in runs if run["loss"] < 4}) == 4
     assert (tmp_path / "a.png").stat().st_size
     with pytest.raises(SystemExit):

@@ -80,11 +80,11 @@ def assert_each_device_holds_its_share(state):
 
 
 def assert_only_shards_cross(received, rule):
-    """A device swaps its share of the model with the other worker, and gathers nothing."""
+    """A device swaps its share of the model and of Adam's `nu`, and gathers nothing."""
     assert (+received).keys() <= {"collective-permute", "all-reduce"}
     leaves = jax.tree.leaves(new_model())
     checksums = 3 * len(leaves) if rule == "diloco" else 0  # A mean sends three numbers a leaf.
-    assert received.total() == sum(share(leaf.shape) for leaf in leaves) + checksums
+    assert received.total() == 2 * (sum(share(leaf.shape) for leaf in leaves) + checksums)
 
 
 def entries_received(fn, *args):
@@ -106,7 +106,7 @@ def trainer_for(tx):
 @functools.cache
 def within_a_worker():
     """FSDP and tensor parallelism have collectives of their own, under any rule."""
-    return trainer_for(ADAMW)[2]
+    return trainer_for(dj.by_name("empty", 2, ADAMW))[2]
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -126,7 +126,8 @@ def test_a_batch_that_grows_from_16_to_4096_compiles_once(caplog, order):
         result = fit(D.geodamp(16, 4, 1), data=data, shards=None, epochs=5, order=order)
     assert result.history["batch_size"].tolist() == [16, 64, 256, 1024, 4096]
     assert np.diff(result.history["steps"], prepend=0).tolist() == [256, 64, 16, 4, 1]
-    assert sum(line.startswith("Compiling jit(_advance)") for line in caplog.messages) == 1
+    compiled = [line.split()[1] for line in caplog.messages if line.startswith("Compiling jit(")]
+    assert compiled.count("jit(steps)") == 1
 
 
 def test_fit_measures_only_what_is_needed_and_when():
