@@ -125,8 +125,8 @@ def auto(
     """`optimizer`, under the rule that makes the most of a link. Keep your rate, and tune nothing.
 
     If the exact `allreduce` fits the budget, it is that. Below it, the gradients lose bits; then
-    workers take a few local steps between sparse rounds; and last, the rounds grow rarer. The
-    workers of one machine always average exactly. The workers must start alike.
+    workers take up to 8 local steps between rounds; then the rounds grow sparse; and last, rarer.
+    The workers of one machine always average exactly. The workers must start alike.
 
     Args:
       optimizer: any optax optimizer.
@@ -142,9 +142,9 @@ def auto(
     Raises:
       ValueError: from `init`, if the budget is too small. It names the least that works.
 
-    >>> tx = dj.auto(optax.adamw(1e-3), bytes_per_step=40_000, workers=2)
+    >>> tx = dj.auto(optax.adamw(1e-3), bytes_per_step=10_000, workers=2)
     >>> print(tx.init(jnp.zeros((1024, 1024))).plan)
-    sparse_loco(optimizer, 4, compressor=block_max(9), decay=1)
+    sparse_loco(optimizer, 8, compressor=block_max(17), decay=1)
     """
     return planning(optimizer, bytes_per_step, workers, axis_name, exact_by_default=False)
 

@@ -17,15 +17,13 @@ from decentjax.compression import block_max, blockwise
 #: Of a budget, a compressed rule leaves a ninth for the optimizer's shared state, and a little for
 #: the history's figures.
 _FOR_STATE, _FOR_HISTORY = 1 / 9, 0.02
-#: Rounds at least this far apart pay for their codec, and a longer period costs more than
-#: coarser messages do.
-_PERIOD = 4
-#: Beyond this, an entry waits too long for its turn, and the period has to grow instead. A message
-#: that is compressed twice waits twice.
-_SPARSEST_GATHERED, _SPARSEST_TWICE = 64, 16
-#: Gathering sends n / 2 times the bytes of two stages, which is repaid up to so many machines.
-_MOST_GATHERED = 8
-LONGEST_PERIOD = 1000
+#: Up to this period, waiting costs less than leaving entries out does. Past it, more.
+_SHORT_PERIOD = 8
+#: The sparsest that takes one byte an entry. Past it, an entry waits too long for its turn.
+_SPARSEST = 64
+#: The entries of a round that share a scale. With fewer, scales are much of a 2-bit message.
+_ROUND_BLOCK = 256
+_LONGEST_PERIOD = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +32,24 @@ class Plan:
 
     #: The steps between rounds. With None, the gradients are averaged on every step.
     every: int | None = None
-    #: Either `blockwise(bits)` or `block_max(one_in)`; with neither, values are exact.
+    #: Either `blockwise(bits, block_size)` or `block_max(one_in)`; with neither, values are exact.
     bits: int | None = None
     one_in: int | None = None
     #: Whether each machine's message goes to all the others, or is averaged in two stages.
     gathers: bool = False
     local_size: int = 1
+    block_size: int = 64
 
     @property
     def compressor(self) -> Any:
         if self.one_in:
             return block_max(self.one_in)
-        return blockwise(self.bits) if self.bits else None
+        return blockwise(self.bits, self.block_size) if self.bits else None
 
     def __str__(self) -> str:
         """The call that makes the same rule."""
-        name = f"block_max({self.one_in})" if self.one_in else f"blockwise({self.bits})"
+        dense = f"blockwise({self.bits}, {self.block_size})"
+        name = f"block_max({self.one_in})" if self.one_in else dense
         options = f", compressor={name}" if self.compressor else ""
         if self.every is None:
             call = f"allreduce(optimizer{options})"
@@ -111,17 +111,16 @@ class Task:
             return
         for bits in (8, 4, 2):
             yield between_machines(bits=bits)
-        for every, bits in ((2, 4), (2, 2), (_PERIOD, 2)):
-            yield between_machines(every, bits)
-        if self.machines <= _MOST_GATHERED:
-            for one_in in range(4, _SPARSEST_GATHERED + 1):
-                yield between_machines(_PERIOD, one_in=one_in, gathers=True)
-        gathers = self.machines * _SPARSEST_TWICE <= 2 * _SPARSEST_GATHERED
-        for one_in in () if gathers else range(4, _SPARSEST_TWICE):
-            yield between_machines(_PERIOD, one_in=one_in)
-        sparsest = _SPARSEST_GATHERED if gathers else _SPARSEST_TWICE
-        for every in range(_PERIOD, LONGEST_PERIOD + 1):
-            yield between_machines(every, one_in=sparsest, gathers=gathers)
+        # A message to each of the others is n / 2 times the bytes of two stages. For two machines
+        # that is no more, and it saves a trip and a second compression.
+        rounds = functools.partial(between_machines, gathers=self.machines == 2)
+        yield rounds(2, bits=4, block_size=_ROUND_BLOCK)
+        for every in range(2, _SHORT_PERIOD + 1):
+            yield rounds(every, bits=2, block_size=_ROUND_BLOCK)
+        for one_in in range(5, _SPARSEST):
+            yield rounds(_SHORT_PERIOD, one_in=one_in)
+        for every in range(_SHORT_PERIOD, _LONGEST_PERIOD + 1):
+            yield rounds(every, one_in=_SPARSEST)
 
 
 @functools.lru_cache(maxsize=64)
@@ -133,5 +132,5 @@ def plan_for(task: Task, budget: float) -> Plan:
     least = min(map(task.least_budget, task.plans()))
     raise ValueError(
         f"bytes_per_step must be at least {least} for this model and {task.workers} workers, with "
-        f"at most {LONGEST_PERIOD:,} steps between rounds; got {budget:g}."
+        f"at most {_LONGEST_PERIOD:,} steps between rounds; got {budget:g}."
     )

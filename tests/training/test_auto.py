@@ -16,7 +16,7 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(256, 64)).astype(np.float32)
 DATA, START = (X, X @ RNG.normal(size=(64, 64)).astype(np.float32)), np.zeros((64, 64), np.float32)
 #: For 4 workers.
-EXACT, BITS, ROUNDS, RARER = 24576, 7000, 200, 50
+EXACT, BITS, ROUNDS, RARER = 24576, 7000, 520, 50
 
 
 def losses(w, batch):

@@ -53,7 +53,7 @@ def test_a_smaller_budget_gives_up_bits_then_gradients_and_the_period_last(n):
     for budget in exact_bytes(n) / np.geomspace(1, 3000, 40):
         plan = plan_for(task, np.ceil(budget))
         kinds.append(bool(plan.compressor) + bool(plan.every) + bool(plan.one_in))
-        assert plan.every is None or plan.every <= 4 or plan.one_in >= 16
+        assert plan.every is None or plan.every <= 8 or plan.one_in == 64
         assert np.ceil(budget) / 4.5 < task.bytes_per_step(plan) <= np.ceil(budget)
     assert [kind for kind, _ in itertools.groupby(kinds)] == [0, 1, 2, 3]
 
@@ -151,7 +151,7 @@ def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
     links = 8 / np.geomspace(1e11, 1e5, 13)
     plans = [soonest(task, Costs(1.0, 1e-3, per_byte, 0.1, 0.05)) for per_byte in links]
     sent = list(map(task.bytes_per_step, plans))
-    assert plans[0] == Plan() and plans[-1].every > 4
+    assert plans[0] == Plan() and plans[-1].every > 8
     assert sent == sorted(sent, reverse=True)
     assert (links * sent < 0.3).all()  # The link never takes much of a step.
     assert all(plan_for(task, task.least_budget(plan)) == plan for plan in plans)
