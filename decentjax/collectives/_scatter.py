@@ -19,6 +19,8 @@ from decentjax.collectives._wire import send_tree
 from decentjax.topology import Topology, from_matrix
 
 _MAX_UNROLLED = 16
+#: An axis may be split over this many devices, and still be padded in place.
+_MOST_SHARDS = 8
 
 
 def all_gather(tree: PyTree, axis: Axis, *, invariant: bool = False) -> PyTree:
@@ -31,7 +33,7 @@ def all_gather(tree: PyTree, axis: Axis, *, invariant: bool = False) -> PyTree:
     if _on_one_device(axis):
         members = slice(None) if axis.size == axis.per_device else _local_members(axis)
         return jax.tree.map(lambda x: axis.block(x)[members], tree)
-    if axis.size < axis.world and axis.per_device > 1:
+    if _needs_shifts(axis):
         return _by_shifts(lambda k: tree, axis)
 
     def move(x: jax.Array) -> jax.Array:
@@ -50,7 +52,7 @@ def all_to_all(tree: PyTree, axis: Axis) -> PyTree:
     record_on(axis, axis.world * (axis.size - 1) * nbytes(tree) // axis.size)
     if _on_one_device(axis):
         return jax.tree.map(lambda x: axis.block(x)[_local_members(axis), axis.rank()], tree)
-    if axis.size < axis.world and axis.per_device > 1:
+    if _needs_shifts(axis):
         return _by_shifts(
             lambda k: jax.tree.map(lambda x: x[(axis.rank() + k) % axis.size], tree), axis
         )
@@ -86,21 +88,36 @@ def _comb_axis(shape: tuple[int, ...], count: int, is_sharded: bool) -> int | No
     return int(np.argmax(shape)) if even is None and shape and is_sharded else even
 
 
+def _pieces(length: int, count: int) -> int:
+    """An axis that must be padded is padded in this many pieces, so that its shards stay whole."""
+    return math.gcd(length, _MOST_SHARDS) if length % count else 1
+
+
 def dealt_shape(shape: tuple[int, ...], count: int, is_sharded: bool) -> tuple[int, ...]:
     """That of one row of `deal`."""
     if (i := _comb_axis(shape, count, is_sharded)) is None:
         return (-(-math.prod(shape) // count),)
-    return (*shape[:i], -(-shape[i] // count), *shape[i + 1 :])
+    pieces = _pieces(shape[i], count)
+    return (*shape[:i], pieces * -(-shape[i] // (pieces * count)), *shape[i + 1 :])
+
+
+def _resized(leaf: jax.Array, i: int, pieces: int, length: int) -> jax.Array:
+    """`leaf` with axis `i` of this `length`, by padding or cutting each of its `pieces`."""
+    before, old, after = leaf.shape[:i], leaf.shape[i], leaf.shape[i + 1 :]
+    if old == length:
+        return leaf
+    leaf = leaf.reshape(*before, pieces, old // pieces, *after)
+    edges = [(0, (length - old) // pieces * (axis == i + 1), 0) for axis in range(leaf.ndim)]
+    return lax.pad(leaf, jnp.zeros((), leaf.dtype), edges).reshape(*before, length, *after)
 
 
 def deal(leaf: jax.Array, count: int) -> jax.Array:
     """Like `to_chunks`, but the rows stay sharded as `leaf` is."""
     if (i := _comb_axis(leaf.shape, count, model_is_sharded())) is None:
         return to_chunks(leaf, count)
-    if short := -leaf.shape[i] % count:
-        leaf = jnp.pad(leaf, [(0, short * (axis == i)) for axis in range(leaf.ndim)])
-    shape = (*leaf.shape[:i], leaf.shape[i] // count, count, *leaf.shape[i + 1 :])
-    return jnp.moveaxis(leaf.reshape(shape), i + 1, 0)
+    row = dealt_shape(leaf.shape, count, model_is_sharded())
+    leaf = _resized(leaf, i, _pieces(leaf.shape[i], count), count * row[i])
+    return jnp.moveaxis(leaf.reshape(*row[: i + 1], count, *row[i + 1 :]), i + 1, 0)
 
 
 def collect(rows: jax.Array, like: Any) -> jax.Array:
@@ -108,7 +125,8 @@ def collect(rows: jax.Array, like: Any) -> jax.Array:
     if (i := _comb_axis(like.shape, len(rows), model_is_sharded())) is None:
         return from_chunks(rows, like)
     shape = (*like.shape[:i], len(rows) * rows.shape[i + 1], *like.shape[i + 1 :])
-    return lax.slice_in_dim(jnp.moveaxis(rows, 0, i + 1).reshape(shape), 0, like.shape[i], axis=i)
+    leaf = jnp.moveaxis(rows, 0, i + 1).reshape(shape)
+    return _resized(leaf, i, _pieces(like.shape[i], len(rows)), like.shape[i])
 
 
 def chunking(keeps_shards: bool) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
@@ -144,6 +162,15 @@ def _on_one_device(axis: Axis) -> bool:
     return axis.size == 1 or axis.per_device % (axis.size * axis.stride) == 0
 
 
+def _needs_shifts(axis: Axis) -> bool:
+    """`lax` can't express groups that take part of one device and part of another.
+
+    And before an all-gather or an all-to-all, XLA gathers a sharded array on each of its devices.
+    """
+    is_sharded = model_is_sharded() and axis.size <= _MAX_UNROLLED and not axis.is_checked()
+    return is_sharded or (axis.size < axis.world and axis.per_device > 1)
+
+
 def _local_members(axis: Axis) -> jax.Array:
     return axis.local_index() + (jnp.arange(axis.size) - axis.rank()) * axis.stride
 
@@ -162,14 +189,10 @@ def _shift(size: int, k: int) -> Topology:
 
 
 def _by_shifts(message: Any, axis: Axis) -> PyTree:
-    """Send `message(k)` k places on, for each k, and sort what arrives by sender.
-
-    For groups that take part of one device and part of another, which `lax` can't express.
-    """
+    """Send `message(k)` k places on, for each k, and sort what arrives by sender."""
     with unmetered():
         parts = [jax.tree.map(lambda x: x[None], message(0))] + [
             exchange(message(k), _shift(axis.size, k), 0, axis, lambda inbox: inbox.stacked(1))
             for k in range(1, axis.size)
         ]
-    by_sender = (axis.rank() - jnp.arange(axis.size)) % axis.size
-    return jax.tree.map(lambda *rows: jnp.concatenate(rows)[by_sender], *parts)
+    return jax.tree.map(lambda *rows: jnp.roll(jnp.concat(rows[::-1]), axis.rank() + 1, 0), *parts)

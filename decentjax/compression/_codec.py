@@ -25,6 +25,7 @@ class Codec:
 
     def __init__(self, compressor: Compressor, like: PyTree, sharded: bool = True) -> None:
         self._layout: _ByLeaf | _ByBlock
+        self._by_blocks = compressor.by_blocks
         if isinstance(compressor, ByBlocks) and not sharded:
             self._layout = _ByBlock(compressor, like)
         else:
@@ -70,7 +71,7 @@ class Codec:
             return jnp.where(number * x.size + jnp.arange(x.size).reshape(x.shape) < size, x, 0)
 
         layout, sizes = self._layout, [leaf.size for leaf in jax.tree.leaves(whole)]
-        if isinstance(layout, _ByBlock):
+        if isinstance(layout, _ByBlock) or self._by_blocks:
             return joined
         padded = [any(sizes[i] % count for i in group) for group in layout.groups]
         new = layout.map(zeroed, joined, layout.spread(sizes))

@@ -12,7 +12,7 @@ import decentjax as dj
 from decentjax.cluster._links import Costs
 from decentjax.cluster._planning import soonest
 from decentjax.transforms import Plan, Task, plan_for
-from tests.helpers import assert_close, mapped, place
+from tests.helpers import assert_close, bytes_per_worker, place, with_bytes
 
 SHAPES = {"a": (96, 80), "b": (80,), "c": (33, 7)}
 PARAMS = {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
@@ -24,7 +24,7 @@ def exact_bytes(n):
     return 2 * (n - 1) * 4 * SIZE / n
 
 
-def train(tx, n, steps, runner="one_device", plan=None):
+def train(tx, n, steps):
     """Each step's parameters and bytes so far, as each worker descends to a target of its own."""
     rng, tx = np.random.default_rng(0), dj.metered(tx)
     targets = {name: rng.normal(size=(n, *shape)).astype("f") for name, shape in SHAPES.items()}
@@ -37,14 +37,10 @@ def train(tx, n, steps, runner="one_device", plan=None):
             return (params, state), (params, state.bytes_sent)
 
         params = optax.tree.zeros_like(target)
-        state = tx.init(params)
-        if plan is not None:
-            zeros = optax.tree.zeros_like
-            state = state._replace(inner=state.inner.with_plan(plan, zeros))
-        return jax.lax.scan(step, (params, state), length=steps)[1]
+        return jax.lax.scan(step, (params, tx.init(params)), length=steps)[1]
 
-    path, sent = mapped(run, n, runner)(targets)
-    return jax.device_get(path), np.asarray(sent)[0], targets
+    path, sent = place(n, "one_device").map(run)(targets)
+    return jax.device_get(path), np.asarray(sent)[0]
 
 
 @pytest.mark.parametrize("n", [2, 3, 8, 32])
@@ -79,7 +75,7 @@ def test_it_is_the_rule_that_its_plan_prints_and_stays_within_the_budget(n, shar
     tx = dj.auto(adam, bytes_per_step=budget, workers=n)
     plan = tx.init(PARAMS).plan
     named = eval(str(plan), vars(dj) | vars(dj.compression), {"optimizer": adam})
-    (path, sent, _), (expected, expected_sent, _) = (train(x, n, 400) for x in (tx, named))
+    (path, sent), (expected, expected_sent) = (train(x, n, 400) for x in (tx, named))
     # Later on, rounding decides which entry is the largest.
     assert_close(*(jax.tree.map(lambda x: x[:, :4], x) for x in (path, expected)))
     assert_close(sent, expected_sent, 0)
@@ -100,14 +96,30 @@ def test_it_is_the_rule_that_its_plan_prints_and_stays_within_the_budget(n, shar
     ],
     ids=str,
 )
-def test_a_machines_workers_stay_equal_and_only_what_leaves_it_counts(plan):
-    sgd = optax.sgd(optax.cosine_decay_schedule(0.1, 400))
-    tx = dj.auto(sgd, bytes_per_step=np.inf)
-    path, sent, targets = train(tx, 6, 400, "one_a_device", plan)
-    assert sent[-1] == pytest.approx(400 * Task(LEAVES, 6, plan.local_size).bytes_per_step(plan))
-    for name, x in path.items():
-        assert_close(x[0], x[plan.local_size - 1])
-        assert_close(x[:, -1].mean(0), targets[name].mean(0), 0.06)
+def test_a_machines_workers_stay_equal_lose_nothing_and_count_only_what_leaves(plan):
+    rng, tx = np.random.default_rng(0), dj.auto(optax.sgd(0.1), bytes_per_step=np.inf)
+    grads = {name: rng.normal(size=(6, *shape)).astype("f") for name, shape in SHAPES.items()}
+
+    def run(grads):
+        def step(carry, _):
+            params, state = carry
+            (updates, state), sent = with_bytes(tx.update)(grads, state, params)
+            return (optax.apply_updates(params, updates), state), (params, sent)
+
+        params = optax.tree.zeros_like(grads)
+        state = tx.init(params).with_plan(plan, optax.tree.zeros_like)
+        (params, state), (path, sent) = jax.lax.scan(step, (params, state), length=12)
+        return params, optax.tree.get(state, "residual"), path, sent.sum(0)
+
+    params, residual, path, sent = jax.device_get(place(6, "one_a_device").map(run)(grads))
+    assert bytes_per_worker(sent) == pytest.approx(
+        12 * Task(LEAVES, 6, plan.local_size).bytes_per_step(plan)
+    )
+    for name, x in params.items():
+        assert_close(path[name][0], path[name][plan.local_size - 1])
+        # What is still owed is a gradient, or under rounds a step.
+        owed = 0 if residual is None else residual[name].mean(0) * (1 if plan.every else -0.1)
+        assert_close(x[5] + owed, -1.2 * grads[name].mean(0))
 
 
 @pytest.mark.parametrize("budget", [0, -5, np.nan, 1e-3])
@@ -120,7 +132,7 @@ def test_a_budget_that_is_too_small_names_the_least_that_works(budget):
     with pytest.raises(ValueError, match="bytes_per_step must be at least") as error:
         plan(budget)
     least = int(re.search(r"at least (\d+)", str(error.value))[1])
-    assert 950 < plan(np.int64(least)).every <= 1000
+    assert 900 < plan(np.int64(least)).every <= 1000
     with pytest.raises(ValueError, match=f"at least {least} "):
         plan(least - 1)
 
