@@ -14,13 +14,16 @@ def test_the_demo_learns_and_draws(tmp_path):
     script = "import sys; sys.modules['networkx'] = None; import decentjax.cli as c; c.main()"
     command = [sys.executable, "-c", script, "demo", "--epochs", "20", "--plot", "a b.png"]
     output = subprocess.run(command, cwd=tmp_path, check=True, text=True, capture_output=True)
-    lines = [line.split() for line in output.stdout.splitlines()[4:7]]
-    allreduce, gossip, tracking = rows = [list(map(float, line[1:])) for line in lines]
+    lines = [line.split() for line in output.stdout.splitlines()[5:9]]
+    allreduce, auto, gossip, tracking = rows = [list(map(float, line[1:])) for line in lines]
     assert all(average > 0.9 for average, *_ in rows)
     assert gossip[1] < gossip[0] and tracking[1] > 0.85 and allreduce[2] == 0 < gossip[2]
     # 460 steps of a model of 4810 floats.
     model = 460 * 4810 * 4 / 1e6
-    assert [row[3] for row in rows] == [round(k * model, 1) for k in (2 * 7 / 8, 1, 2)]
+    assert 0 < auto[3] <= 460 * 700 / 1e6
+    assert [row[3] for row in (allreduce, gossip, tracking)] == [
+        round(k * model, 1) for k in (2 * 7 / 8, 1, 2)
+    ]
     assert matplotlib.image.imread(tmp_path / "a b.png").std() > 0
 
 
@@ -29,8 +32,8 @@ def test_the_language_demo_learns_and_writes(tmp_path, capsys):
     plot = tmp_path / "loss.png"
     assert main(["demo", "--task", "language", "--steps", "50", "--plot", str(plot)]) == 0
     output = capsys.readouterr().out
-    allreduce, diloco = (list(map(float, line.split()[1:])) for line in output.split("\n")[4:6])
-    assert max(allreduce[0], diloco[0]) < 3.2
+    allreduce, diloco, auto = (list(map(float, x.split()[1:])) for x in output.split("\n")[4:7])
+    assert max(allreduce[0], diloco[0], auto[0]) < 3.2 and auto[1] == 0.1
     # 50 steps of a model of 42,192 floats, on four workers.
     sent = 50 * 42_192 * 4 * 1.5 / 1e6
     assert (allreduce[1], diloco[1]) == (round(sent, 1), round(sent / 10, 1))

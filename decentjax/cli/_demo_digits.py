@@ -11,6 +11,8 @@ import optax
 import decentjax as dj
 
 _WORKERS, _BATCH_SIZE, _RATE = 8, 64, 0.1
+#: What `auto` may send in a step: about a fiftieth of allreduce's bytes.
+_BUDGET = 700
 
 
 def run(epochs: int, plot: Path | None) -> None:
@@ -20,13 +22,15 @@ def run(epochs: int, plot: Path | None) -> None:
     workers, topology = dj.Workers(_WORKERS), dj.topology.one_peer_exponential(_WORKERS)
     rules = {
         "allreduce": dj.allreduce(optax.sgd(_RATE)),
+        "auto": dj.auto(optax.sgd(_RATE), bytes_per_step=_BUDGET),
         "neighbor_average": optax.chain(dj.neighbor_average(topology), optax.sgd(_RATE)),
         "gradient_tracking": dj.gradient_tracking(topology, optax.sgd(_RATE)),
     }
     digits = _Digits()
     print(
         f"{len(digits.train[1])} digits, split by label over {_WORKERS} workers on "
-        f"{workers.mesh.size} {jax.default_backend()} device(s). Gossip has one peer a step.\n\n"
+        f"{workers.mesh.size} {jax.default_backend()} device(s).\n"
+        f"auto may send {_BUDGET} bytes a step, and gossip has one peer a step.\n\n"
         f"{'':18}{'test accuracy':^24}{'consensus':>11}{'MB sent':>10}\n"
         f"{'':18}{'average':>10}{'worst worker':>14}{'distance':>11}{'a worker':>10}{'seconds':>9}"
     )

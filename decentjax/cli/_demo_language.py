@@ -9,6 +9,8 @@ import optax
 import decentjax as dj
 
 _WORKERS, _ROWS, _CONTEXT, _RATE, _EVERY = 4, 16, 32, 0.008, 10
+#: What `auto` may send in a step: a hundredth of allreduce's bytes.
+_BUDGET = 2500
 
 
 def run(steps: int, plot: Path | None) -> None:
@@ -21,6 +23,7 @@ def run(steps: int, plot: Path | None) -> None:
     rules = {
         "allreduce": dj.allreduce(adamw),
         "diloco": dj.local_sgd(adamw, _EVERY, outer=optax.sgd(1.0, momentum=0.6, nesterov=True)),
+        "auto": dj.auto(adamw, bytes_per_step=_BUDGET),
     }
 
     def losses(model: Any, rows: Any) -> dj.Loss:
@@ -28,7 +31,8 @@ def run(steps: int, plot: Path | None) -> None:
 
     print(
         f"{_WORKERS} workers train a transformer on {language.STANDARD_LIBRARY}.\n"
-        f"DiLoCo exchanges once in {_EVERY} steps. The loss is in nats a byte.\n\n"
+        f"DiLoCo exchanges once in {_EVERY} steps, and auto may send {_BUDGET:,} bytes a step. "
+        "The loss is in nats a byte.\n\n"
         f"{'':12}{'held-out loss':>13}{'MB sent a worker':>19}{'seconds':>10}"
     )
     results = {}
@@ -49,7 +53,7 @@ def run(steps: int, plot: Path | None) -> None:
         seconds = time.perf_counter() - start
         print(f"{name:12}{loss:13.3f}{sent / 1e6:19.1f}{seconds:10.1f}", flush=True)
     sample = language.sample(result.model, b"def __init__(self", 300)
-    print(f"\nWhat DiLoCo's model writes:\n\n{language.readable(sample)}")
+    print(f"\nWhat auto's model writes:\n\n{language.readable(sample)}")
     if plot is not None:
         _draw(results, plot)
 

@@ -235,8 +235,8 @@ class DampedClassifier(ClassifierMixin, _Damped):
       max_epochs: the number of epochs of `fit`.
       grads_per_worker: each epoch runs on `batch size // grads_per_worker` workers...
       min_workers: ...but on at least this many...
-      max_workers: ...and at most this many. The two must be equal unless `algorithm` and `order`
-        are the defaults.
+      max_workers: ...and at most this many. The two must be equal unless `order` is the default,
+        and `algorithm` is too or is "auto".
       random_state: for the order, dropout, and the first parameters of all but an NNX module.
       **batch_size__options: the damper's arguments, such as `batch_size__delay=60`. A damper
         given by name starts from `initial=128, factor=2, delay=5, rate=0.001`.

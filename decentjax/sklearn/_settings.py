@@ -78,9 +78,9 @@ def check(params: dict[str, Any]) -> Settings:
     most = integer("max_workers", params["max_workers"])
     if least > most:
         raise ValueError(f"min_workers={least} is above max_workers={most}.")
-    if least < most and (algorithm, order) != ("allreduce", "random_reshuffle"):
+    if least < most and (algorithm not in ("allreduce", "auto") or order != "random_reshuffle"):
         raise ValueError(
-            'The number of workers can change only with algorithm="allreduce" and '
+            'The number of workers can change only with algorithm="allreduce" or "auto", and '
             f'order="random_reshuffle"; got {algorithm!r} and {order!r}. Set min_workers and '
             f"max_workers to one number; they are {least} and {most}."
         )
