@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+import functools
 import pickle
 
 import flax
@@ -256,6 +257,22 @@ def tracked():
         order="pair_grab",
         seed=np.random.RandomState(0).randint(2**31 - 1),
     )
+
+
+@pytest.mark.slow
+def test_auto_follows_the_workers_and_keeps_a_budget_through_a_pickle():
+    growing = {"batch_size": "geodamp", "batch_size__initial": 8, "batch_size__delay": 1}
+    growing |= {"grads_per_worker": 8, "max_epochs": 3, "random_state": 0}
+    auto, exact = (DampedRegressor(algorithm=x, **growing).fit(X, Y) for x in ("auto", "allreduce"))
+    assert auto.history_["workers"].tolist() == [1, 2, 4]
+    assert_close(auto.predict(X), exact.predict(X))
+
+    algorithm = functools.partial(dj.by_name, "auto", bytes_per_step=100)
+    two = {"min_workers": 2, "max_workers": 2, "batch_size": 8, "max_epochs": 1, "random_state": 0}
+    model = DampedRegressor(algorithm=algorithm, **two).fit(X, Y)
+    copy = pickle.loads(pickle.dumps(model))
+    assert_close(copy.partial_fit(X, Y).predict(X), model.partial_fit(X, Y).predict(X), 0)
+    assert 0 < model.history_["bytes_sent"][-1] <= 16 * 100
 
 
 def test_qadam_takes_the_learning_rate_and_a_damper_scales_it():

@@ -56,7 +56,7 @@ def sparse_round(compressor):
     def step(params, progress, heard):
         own = codec.encode(progress)
         messages = jax.tree.map(lambda own, heard: jnp.stack([own, *heard]), own, heard)
-        return codec.split(codec.add_joined(codec.join(params), messages, lambda x: x / WORKERS))
+        return codec.add(params, messages, lambda x: x / WORKERS)
 
     codec = Codec(compressor, params := normal(0), sharded=False)
     others = [jax.jit(codec.encode)(normal(seed)) for seed in range(2, WORKERS + 1)]

@@ -66,6 +66,18 @@ class Blocks:
         order = [n for axis in range(rank) for n in (axis, rank + axis)]
         return x.transpose(order).reshape(self.shape)
 
+    def indices(self, places: jax.Array) -> tuple[jax.Array, ...]:
+        """Where in the array these places of each block are. Padding is past its end."""
+        *corner, number, _ = (
+            jax.lax.broadcasted_iota(jnp.int32, places.shape, axis) for axis in range(places.ndim)
+        )
+        rest, indices = number * self.size + places, []
+        is_padding = (places >= self.size) | (rest >= math.prod(self._cell))
+        for cut, length in reversed(list(zip(corner, self._cell, strict=True))):
+            indices.append(cut * length + jax.lax.rem(rest, jnp.int32(length)))
+            rest = jax.lax.div(rest, jnp.int32(length))
+        return jnp.where(is_padding, self.shape[0], indices[-1]), *indices[-2::-1]
+
     def keeping_explicit_axes(self, fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
         """`fn(tree)`, with its leading axes sharded like those of `tree`."""
         sharding = jax.typeof(jax.tree.leaves(tree)[0]).sharding
@@ -143,11 +155,22 @@ class SparseBlocks(ByBlocks):
     def add_blocks(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
         values, places = self.entries(payloads, total.shape[-1])
         sent = term(values).astype(total.dtype), places
-        if on_cpus():  # All payloads at once, so that a block is visited once.
-            shape = *values.shape[1:-1], len(values) * values.shape[-1]
-            return add_at(total, *(jnp.moveaxis(x, 0, -2).reshape(shape) for x in sent))
+        if on_cpus():
+            return add_at(total, *map(_by_block, sent))
         # An accelerator adds to one place in any order, and workers would round differently.
         return jax.lax.scan(lambda total, one: (add_at(total, *one), None), total, sent)[0]
+
+    def add_in_place(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
+        """`add_decoded` for a CPU and an unsharded array, which it doesn't copy into blocks."""
+        blocks = Blocks.of(total.shape, self.block_size)
+        values, places = map(_by_block, self.entries(payloads, blocks.size))
+        at = total.at[blocks.indices(places.astype(jnp.int32))]
+        return at.add(term(values).astype(total.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def _by_block(sent: jax.Array) -> jax.Array:
+    """The entries of all payloads side by side, so that a block is visited once."""
+    return jnp.moveaxis(sent, 0, -2).reshape(*sent.shape[1:-1], len(sent) * sent.shape[-1])
 
 
 @functools.partial(jnp.vectorize, signature="(n),(k),(k)->(n)")

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from decentjax._packing import Packing
-from decentjax._trees import PyTree, nbytes
-from decentjax.compression._blocks import Blocks, ByBlocks
+from decentjax._trees import PyTree, nbytes, on_cpus
+from decentjax.compression._blocks import Blocks, ByBlocks, SparseBlocks
 from decentjax.compression._compressor import Compressor, Term, as_real, checked_key
+
+#: A smaller leaf stays in the cache, so copying it costs little.
+_LARGE = 2**16
 
 
 class Codec:
@@ -50,11 +53,9 @@ class Codec:
     def decode_joined(self, message: PyTree) -> list[jax.Array]:
         return self._layout.decode(self._payloads_in(message))
 
-    def add_joined(
-        self, totals: list[jax.Array], messages: PyTree, term: Term = lambda x: x
-    ) -> list[jax.Array]:
-        """`totals`, plus `term` of the decoded entries of each message on a leading axis."""
-        return self._layout.add(totals, self._payloads_in(messages), term)
+    def add(self, tree: PyTree, messages: PyTree, term: Term = lambda x: x) -> PyTree:
+        """`tree`, plus `term` of the decoded entries of each message on a leading axis."""
+        return self._layout.add(tree, self._payloads_in(messages), term)
 
     def _payloads_in(self, message: PyTree) -> list[PyTree]:
         return jax.tree.map(_from_bytes, message, self._payloads) if self._mixed else message
@@ -103,16 +104,15 @@ class _ByLeaf(Packing):
     def decode(self, payloads: list[PyTree]) -> list[jax.Array]:
         return self.map(self._decode_leaf, payloads)
 
-    def add(self, totals: list[jax.Array], payloads: list[PyTree], term: Term) -> list[jax.Array]:
+    def add(self, tree: PyTree, payloads: list[PyTree], term: Term) -> PyTree:
         def add(place: int, total: jax.Array, payloads: PyTree) -> jax.Array:
             total = self._compressor.add_decoded(total, payloads, term)
             return self._checked(total, self._leaves[place])
 
         stack_first = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
         pairs = zip(self.groups, payloads, strict=True)
-        return self.map(
-            add, totals, [stack_first(x) if len(group) > 1 else x for group, x in pairs]
-        )
+        payloads = [stack_first(x) if len(group) > 1 else x for group, x in pairs]
+        return self.split(self.map(add, self.join(tree), payloads))
 
     def _decode_leaf(self, place: int, payload: PyTree) -> jax.Array:
         like = self._leaves[place]
@@ -154,10 +154,15 @@ class _ByBlock(Packing):
             for (i, *_), x in zip(self.groups, payloads, strict=True)
         ]
 
-    def add(self, totals: list[jax.Array], payloads: list[PyTree], term: Term) -> list[jax.Array]:
-        return list(
-            map(functools.partial(self._compressor.add_blocks, term=term), totals, payloads)
-        )
+    def add(self, tree: PyTree, payloads: list[PyTree], term: Term) -> PyTree:
+        compressor, old = self._compressor, jax.tree.leaves(tree)
+        totals = map(functools.partial(compressor.add_blocks, term=term), self.join(tree), payloads)
+        leaves, structure = jax.tree.flatten(self.split(list(totals)))
+        if isinstance(compressor, SparseBlocks) and on_cpus():
+            for (i, *others), payload in zip(self.groups, payloads, strict=True):
+                if not others and _LARGE < old[i].size < 2**31:
+                    leaves[i] = compressor.add_in_place(old[i], payload, term)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _types(tree: PyTree) -> list[jax.ShapeDtypeStruct]:

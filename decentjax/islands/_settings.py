@@ -14,6 +14,8 @@ from decentjax.islands._outer import Fragment
 
 DEFAULT_OUTER = optax.sgd(1.0, momentum=0.5, nesterov=True)
 DEFAULT_COMPRESSOR = blockwise(4)
+#: Ends the name of a 2-bit compressor, so that 0.2.0 refuses a run whose deltas it would misread.
+_FOUR_LEVELS = " with four levels"
 
 
 def describe(paths: list[Keys], like: Any, labels: list[int], fragments: list[Fragment]) -> Any:
@@ -33,7 +35,12 @@ def describe(paths: list[Keys], like: Any, labels: list[int], fragments: list[Fr
 def _compressor_name(compressor: Any) -> str:
     """The `repr` of someone's own class could hold anything."""
     is_ours = type(compressor).__module__.startswith("decentjax.")
-    return repr(compressor) if is_ours or compressor is None else type(compressor).__name__
+    name = repr(compressor) if is_ours or compressor is None else type(compressor).__name__
+    return name + _FOUR_LEVELS * (is_ours and getattr(compressor, "bits", None) == 2)
+
+
+def _codec(run: Any) -> str:
+    return run["compressor"].removesuffix(_FOUR_LEVELS)
 
 
 def _response(fragments: list[Fragment]) -> list[float]:
@@ -71,7 +78,7 @@ def require_same_settings(run: Any, own: Any, store: Any) -> None:
 
     if run["leaves"] != own["leaves"] or len(run["delta_bytes"]) != len(own["delta_bytes"]):
         refuse(f"other fragments ({len(run['delta_bytes'])} of them)")
-    if (run["compressor"], run["delta_bytes"]) != (own["compressor"], own["delta_bytes"]):
+    if (_codec(run), run["delta_bytes"]) != (_codec(own), own["delta_bytes"]):
         refuse(f"another compressor: {run['compressor']}, and not {own['compressor']}")
     if not _same_outer(run, own):
         refuse("another outer optimizer")
@@ -85,7 +92,7 @@ def _same_outer(run: Any, own: Any) -> bool:
 def rebuilt(run: Any) -> list[Fragment] | None:
     """The fragments, if the run has SGD and `blockwise` or no compressor, and so needs no code."""
     compressors = {repr(c): c for c in (None, *map(blockwise, (2, 4, 8)))}
-    if run["compressor"] not in compressors:
+    if _codec(run) not in compressors:
         return None
     first, second, third = np.diff(run["outer"], prepend=0)
     momentum = third / second if second else 0.0
@@ -94,7 +101,7 @@ def rebuilt(run: Any) -> list[Fragment] | None:
             float(f"{x:.{digits}g}") for x in (first / (1 + nesterov * momentum), momentum)
         )
         for outer in (optax.sgd(rate, kept or None, nesterov), None):
-            fragments = plain(run, outer, compressors[run["compressor"]])
+            fragments = plain(run, outer, compressors[_codec(run)])
             sizes = [fragment.state_bytes for fragment in fragments]
             if _same_outer(run, {"outer": _response(fragments), "state_bytes": sizes}):
                 return fragments

@@ -231,14 +231,13 @@ class GatheredMean(MeanOfIncrements):
         pending = codec.join(tree)
         message = codec.encode_joined(pending, key)
         messages = all_gather(message, axis, invariant=axis.size == axis.world)
-        result = codec.join(start)
         if self.over_senders:
-            total = codec.add_joined(wide_zeros(result), messages)
-            senders = codec.add_joined(wide_zeros(result), messages, lambda x: jnp.sign(abs(x)))
-            result = jax.tree.map(lambda a, b, n: a + b / jnp.maximum(n, 1), result, total, senders)
+            total = codec.add(wide_zeros(start), messages)
+            senders = codec.add(wide_zeros(start), messages, lambda x: jnp.sign(abs(x)))
+            result = jax.tree.map(lambda a, b, n: a + b / jnp.maximum(n, 1), start, total, senders)
         else:
-            result = codec.add_joined(result, messages, lambda x: x / axis.size)
-        return codec.split(result), codec.split(lost(pending, codec.decode_joined(message)))
+            result = codec.add(start, messages, lambda x: x / axis.size)
+        return result, codec.split(lost(pending, codec.decode_joined(message)))
 
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
         # Each worker sends n - 1 messages, where a mean sends 2 (n - 1) / n times the tree.

@@ -72,19 +72,18 @@ def test_the_bytes_that_auto_plans_with_are_those_of_the_payload(compressor):
         assert compressor.message_bytes(shape, 4) == nbytes(payload)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "compressor", [C.block_max(4), C.block_top_k(0.2, 64), C.top_k(0.2), C.blockwise(4)], ids=repr
+    "compressor", [C.block_max(5), C.block_top_k(0.2, 64), C.top_k(0.2), C.blockwise(4)], ids=repr
 )
 def test_a_sum_of_messages_is_the_sum_of_what_they_decode_to(compressor, sharded):
-    trees = [normal(3, 20, 13), normal(3, 50), normal(3, 50)[::-1]]
+    trees = [normal(3, 20, 13), normal(3, 50), normal(3, 50)[::-1], normal(3, 6, 36, 310)]
     codec = Codec(compressor, [x[0] for x in trees], sharded)
 
     @jax.jit
     def both(trees):
         messages = jax.vmap(codec.encode)(trees)
-        total = codec.add_joined(codec.join([x[0] for x in trees]), messages)
-        return codec.split(total), jax.vmap(codec.decode)(messages)
+        return codec.add([x[0] for x in trees], messages), jax.vmap(codec.decode)(messages)
 
     total, each = both(trees)
     assert_close(total, [x[0] + np.sum(y, 0) for x, y in zip(trees, each, strict=True)])
