@@ -47,6 +47,10 @@ def sweep_budgets(losses, params, optimizer, data, n, shares, trained=None, **op
     return result.history
 
 
+def header(shares):
+    return ["", "allreduce", *(f"1/{share}" for share in shares[1:])]
+
+
 def cells(figures, digits):
     return [f"{x.mean():.{digits}f} ± {x.std(ddof=1):.{digits}f}" for x in figures]
 
@@ -67,11 +71,11 @@ def skewed():
     options["evaluate"] = lambda params: {
         "accuracy": 100 * (fashion.logits(params, test[0]).argmax(1) == test[1]).mean()
     }
-    rows = []
+    shares, rows = (1, 9, 28, 100), []
     for name in ("SGD with momentum", "Adam"):
         task = cross_entropy, new_model, OPTIMIZERS[name], training
-        rows.append([name, *cells(sweep_budgets(*task, 8, (1, 100), **options)["accuracy"], 1)])
-    timing.table("Accuracy on Dirichlet(0.1) shards", ["", "allreduce", "1/100"], rows)
+        rows.append([name, *cells(sweep_budgets(*task, 8, shares, **options)["accuracy"], 1)])
+    timing.table("Accuracy on Dirichlet(0.1) shards", header(shares), rows)
 
 
 def adapted(params):
@@ -109,7 +113,7 @@ def budgets():
     params, trainable = lora(training), {"frozen": False, "adapters": True}
     task = lambda params, batch: cross_entropy(adapted(params), batch), params, "Adam", 8
     row("LoRA with Adam, 8 workers", *task, trainable=trainable, trained=params(0)["adapters"])
-    timing.table("Test loss", ["", "allreduce", *(f"1/{share}" for share in shares[1:])], rows)
+    timing.table("Test loss", header(shares), rows)
 
 
 def headline():

@@ -34,7 +34,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--text", help="a UTF-8 file, or a folder of them (default: Python's own sources)")
-    add("--algorithm", default="allreduce", choices=dj.algorithm_names(), metavar="NAME")
+    add("--algorithm", default="auto", choices=dj.algorithm_names(), metavar="NAME")
     add("--every", type=int, help="steps between exchanges, for an algorithm that has a period")
     add("--workers", type=int, help="(default: one a device, or 4 on a single device)")
     add("--steps", type=int, default=1500)

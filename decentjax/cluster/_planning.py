@@ -30,7 +30,7 @@ def planned(state: Any, workers: Workers) -> Any:
     def plan(auto: AutoState) -> AutoState:
         task = dataclasses.replace(auto.task, local_size=local_size)
         auto = dataclasses.replace(auto, task=task)
-        if auto.budget is None and workers.placement.spans_processes:
+        if auto.budget is None and workers.placement.spans_processes and task.machines > 1:
             return auto
         plan = plan_for(task, math.inf if auto.budget is None else auto.budget)
         logger.info(_line(task, plan))

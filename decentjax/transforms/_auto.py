@@ -82,8 +82,9 @@ def map_auto_states(change: Callable[[AutoState], AutoState], tree: PyTree) -> P
 def last_shared(optimizer: PyTree, params: PyTree, unless_behind: Any) -> PyTree:
     """One worker's `params`, or under `auto`'s rounds the last round's, which all workers have."""
     for state in auto_states(optimizer):
-        if state.has_rounds and state.structure == jax.tree.structure(params):
-            outer, is_behind = state.state.outer, state.state.count % state.plan.every > 0
+        every = state.plan and state.plan.every
+        if every and state.structure == jax.tree.structure(params):
+            outer, is_behind = state.state.outer, state.state.count % every > 0
             return select(outer.anchored & ~(is_behind & unless_behind), outer.anchor, params)
     return params
 

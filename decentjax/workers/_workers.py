@@ -243,7 +243,7 @@ class Workers:
             return set()
         far = [x for x in leaves if not getattr(x, "is_fully_addressable", True) and is_floating(x)]
         far = [x for x in far if x.sharding.spec[:1] == (self._mesh_axis,)]
-        sums = np.asarray(self._compute(_checksums, P(), far)) if far else []
+        sums: Any = np.asarray(self._compute(_checksums, P(), far)) if far else []
         return {id(leaf) for leaf, row in zip(far, sums, strict=True) if len(set(row)) == 1}
 
     def gather(self, tree: PyTree) -> PyTree:
