@@ -133,7 +133,8 @@ def headline():
         while len(marks) < 100 and not (marks and marks[-1] <= TARGET):
             for _ in range(CHECK_EVERY):
                 state, _ = trainer.step(state, np.concatenate(list(map(next, streams))))
-            hosts = (jax.tree.map(lambda x: x[i], state["params"]) for i in range(2))  # noqa: B023
+            leaves, structure = jax.tree.leaves(state["params"]), jax.tree.structure(model)
+            hosts = [structure.unflatten([leaf[i] for leaf in leaves]) for i in range(2)]
             marks.append(max(language.held_out_loss(host, held_out) for host in hosts))
         steps = CHECK_EVERY * np.array([len(marks), len(marks) - 1])
         return np.interp(TARGET, marks[:-3:-1], steps) if marks[-1] <= TARGET else np.inf

@@ -83,8 +83,31 @@ def check_compressor(compressor, expected):
 
 
 def check_two_bits():
-    result = round_trip(C.blockwise(2))
-    assert ((result - RUNS) ** 2).mean() < 0.25 and (abs(result - RUNS) <= abs(RUNS)).all()
+    # The best three levels would lose 0.19.
+    assert ((round_trip(C.blockwise(2)) - RUNS) ** 2).mean() < 0.14
+
+
+def check_block_max():
+    sets = np.float32(jnp.bfloat16(RUNS[:4].reshape(8, 32)))  # Their lowest bits don't count.
+    result = jax.jit(lambda x: C.block_max(8).decode(C.block_max(8).encode(x), x))(sets.ravel())
+    assert_array_equal((sets * np.sign(result).reshape(8, 32)).sum(0), np.abs(sets).max(0))
+
+
+def check_sparse_rounds():
+    """What `auto` has sent, and what it still owes, add up to the mean of the steps."""
+    tx = dj.auto(optax.sgd(1.0), bytes_per_step=12)
+
+    def run(grads):
+        def step(carry, _):
+            updates, state = tx.update(grads, carry[1], carry[0])
+            return (carry[0] + updates, state), None
+
+        (x, state), _ = jax.lax.scan(step, (0 * grads, tx.init(grads)), length=16)
+        return x, optax.tree.get(state, "residual")
+
+    x, owed = dj.Workers(2, jax.local_devices()[:1]).map(run)(grads := RUNS.reshape(2, -1))
+    assert 0 < np.count_nonzero(x[0]) < x[0].size / 2
+    assert_allclose(x[0] + owed.mean(0), -16 * grads.mean(0), atol=1e-3)
 
 
 def check_random_k():
@@ -172,6 +195,8 @@ def checks():
     ]:
         yield f"compression.{name}", functools.partial(check_compressor, compressor, expected)
     yield "compression.blockwise(2)", check_two_bits
+    yield "compression.block_max", check_block_max
+    yield "auto's sparse rounds", check_sparse_rounds
     yield "compression.random_k", check_random_k
     yield "compression.qsgd", check_qsgd
     yield from (("fit", check_fit), ("a checkpoint", check_checkpoint), ("an island", check_island))

@@ -49,7 +49,8 @@ def test_two_workers_go_on_from_the_average_of_four(name, tmp_path, x64):
     means = expected(name).mean(0)
     assert_close(state["x"], np.stack([means[SAVED - 1]] * 2), 1e-6)
     if name not in REBUILT:
-        assert_close(state, jax.tree.map(lambda x: np.stack([np.mean(x, 0)] * 2), saved), 1e-6)
+        averages = [np.stack([np.mean(x, 0)] * 2) for x in jax.tree.leaves(saved)]
+        assert_close(jax.tree.leaves(state), averages, 1e-6)
 
     pairs = TARGET.reshape(2, 2, *TARGET.shape[1:]).mean(1)
     end = np.mean(train(name, two, state, pairs, STEPS - SAVED)["x"], 0)

@@ -181,4 +181,4 @@ def test_joined_leaves_decode_as_each_alone(compressor):
 def test_leaves_of_all_shapes_are_sorted_as_one():
     tree = [normal(64, 64), normal(128), normal(3, 512)]
     program = jax.jit(Codec(C.block_top_k(0.1, 64), tree, sharded=False).encode).lower(tree)
-    assert program.as_text().count("stablehlo.sort") == 1
+    assert program.as_text().count("chlo.top_k") == 1

@@ -1,4 +1,4 @@
-"""`auto` under `fit`, `Trainer` and `sweep`: machines apart, which need several processes."""
+"""`auto` under `fit`, `Trainer` and `sweep`, in one process."""
 
 import logging
 
@@ -76,7 +76,8 @@ def test_a_sweep_of_budgets_gives_fits_runs():
 def test_a_resumed_run_keeps_its_plan(tmp_path, budget):
     fit(auto(ROUNDS), 6, checkpoint_dir=tmp_path)
     resumed, whole = fit(auto(budget), 12, checkpoint_dir=tmp_path), fit(auto(ROUNDS), 12)
-    assert plan_of(resumed) == plan_of(whole)
+    stored = {"every": 4, "bits": 2, "one_in": None, "gathers": False, "local_size": 1}
+    assert plan_of(resumed) == Plan(**stored, block_size=256)
     assert_close(resumed.worker_params, whole.worker_params, 0)
 
 

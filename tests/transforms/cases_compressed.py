@@ -7,6 +7,8 @@ from tests.transforms.common import Case
 T = dj.topology
 
 CASES = [
+    # Under a tight budget, the plan would depend on the tree. test_auto.py has those.
+    Case("auto", lambda n, opt: dj.auto(opt, bytes_per_step=1e6, workers=n)),
     Case("allreduce sign", lambda n, opt: dj.allreduce(opt, compressor=C.scaled_sign())),
     Case(
         "allreduce power_sgd",

@@ -139,7 +139,7 @@ def adam(of_gradients, mix, every):
 
 
 RULES = {
-    "allreduce gradient_allreduce horovod": lambda: mean_of_gradients(everyone),
+    "allreduce gradient_allreduce horovod auto": lambda: mean_of_gradients(everyone),
     "parameter_allreduce decentralized hierarchical_neighbor_allreduce": lambda: with_mix(everyone),
     "neighbor_average push_sum": lambda: then_mix(one_peer),
     "gossip_pga": lambda: then_mix(lambda x, t: everyone(x) if t % 8 == 7 else ring(x)),

@@ -12,7 +12,7 @@ import decentjax as dj
 from decentjax.cluster._links import Costs
 from decentjax.cluster._planning import soonest
 from decentjax.transforms import Plan, Task, plan_for
-from tests.helpers import assert_close, bytes_per_worker, place, with_bytes
+from tests.helpers import assert_close, bytes_per_worker, mapped, place, with_bytes
 
 SHAPES = {"a": (96, 80), "b": (80,), "c": (33, 7)}
 PARAMS = {name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()}
@@ -24,7 +24,7 @@ def exact_bytes(n):
     return 2 * (n - 1) * 4 * SIZE / n
 
 
-def train(tx, n, steps):
+def train(tx, n, steps, runner="one_device"):
     """Each step's parameters and bytes so far, as each worker descends to a target of its own."""
     rng, tx = np.random.default_rng(0), dj.metered(tx)
     targets = {name: rng.normal(size=(n, *shape)).astype("f") for name, shape in SHAPES.items()}
@@ -39,7 +39,7 @@ def train(tx, n, steps):
         params = optax.tree.zeros_like(target)
         return jax.lax.scan(step, (params, tx.init(params)), length=steps)[1]
 
-    path, sent = place(n, "one_device").map(run)(targets)
+    path, sent = mapped(run, n, runner)(targets)
     return jax.device_get(path), np.asarray(sent)[0]
 
 
@@ -83,6 +83,15 @@ def test_it_is_the_rule_that_its_plan_prints_and_stays_within_the_budget(n, shar
     assert sent[-1] > 0.7 * 400 * budget
     every = plan.every or 1
     assert sent[every - 1] == pytest.approx(every * Task(LEAVES, n).bytes_per_step(plan))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "runner"), [(2, "checked"), (4, "checked"), (4, "several_a_device")])
+def test_a_sparse_round_is_the_same_however_it_is_placed(n, runner):
+    tx = dj.auto(optax.adam(0.05), bytes_per_step=exact_bytes(n) / 300)
+    found, expected = (train(tx, n, 8, x) for x in (runner, "one_device"))
+    assert_close(found, expected)
+    assert np.ptp(found[0]["a"][:, -1], axis=0).max() < 1e-6 < np.abs(found[0]["a"][:, -1]).max()
 
 
 @pytest.mark.parametrize(
@@ -156,6 +165,12 @@ def test_what_a_plan_depends_on_must_be_known_and_stay_so():
         update(dj.auto(sgd, bytes_per_step=50), old.init(x))
     with pytest.raises(TypeError, match="must be a number"):
         dj.auto(sgd, bytes_per_step="1 MB")
+
+
+def test_optax_can_set_the_rate_inside():
+    tx = dj.auto(optax.inject_hyperparams(optax.sgd)(0.1), bytes_per_step=99, workers=2)
+    state = optax.tree.set(tx.init(PARAMS), learning_rate=0.5)
+    assert optax.tree.get(state, "learning_rate") == 0.5 and state.plan.every
 
 
 def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
