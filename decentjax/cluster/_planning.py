@@ -33,15 +33,21 @@ def planned(state: Any, workers: Workers) -> Any:
         if auto.budget is None and workers.placement.spans_processes and task.machines > 1:
             return auto
         plan = plan_for(task, math.inf if auto.budget is None else auto.budget)
-        logger.info(_line(task, plan))
         return auto.with_plan(plan, _zeros(state, workers))
 
     return state | {"optimizer": map_auto_states(plan, state["optimizer"])}
 
 
-def measured(state: Any, workers: Workers, gradient: Callable[[], Any]) -> Any:
-    """`state`, with the plans that it lacks. `gradient()` takes one on every worker."""
-    if all(auto.plan for auto in auto_states(state["optimizer"])) or is_traced(state):
+def measured(state: Any, workers: Workers, gradient: Callable[[], Any], is_first: bool) -> Any:
+    """`state` before a step, with the plans that it lacks. The first step logs the others too.
+
+    `gradient()` takes one on every worker.
+    """
+    autos = auto_states(state["optimizer"])
+    for auto in autos if is_first else ():
+        if auto.plan:
+            logger.info(_line(auto.task, auto.plan))
+    if all(auto.plan for auto in autos) or is_traced(state):
         return state
 
     def plan(auto: AutoState) -> AutoState:

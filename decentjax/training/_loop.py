@@ -170,7 +170,8 @@ class Loop:
             if self.run.tally.outline is None:
                 arguments = self._per_worker(), shard, frozen
                 gradient = functools.partial(self._programs.gradient_alone, *arguments)
-                self.run = self.run._replace(state=measured(self.run.state, self.workers, gradient))
+                state = measured(self.run.state, self.workers, gradient, is_first=True)
+                self.run = self.run._replace(state=state)
                 tally = self._programs.outlined(self._per_worker(), shard, frozen)
                 self.run = self.run._replace(tally=tally)
             if self._loops:

@@ -75,7 +75,7 @@ class Trainer:
         self._dealer = Dealer(self.workers, local_data)
         self._stepper = Mapped(self._on_all, self.workers.placement, donate_argnums=0)
         self._gradient_alone = Mapped(self._on_all, self.workers.placement)
-        self._queue = Queue()
+        self._queue, self._is_new = Queue(), True
 
     def init(self, params: PyTree, model_state: PyTree = None, *, seed: int = 0) -> State:
         """The first state, with a copy of process 0's `params` for every worker.
@@ -104,7 +104,7 @@ class Trainer:
         shard, extra = self._dealer.deal_whole(batch, state["step"]), lists_to_arrays(extra)
         fixed = state["frozen"].tree, state["structure"]
         gradient = functools.partial(self._gradient_alone, per_worker(state), shard, *fixed, None)
-        state = measured(state, self.workers, gradient)
+        state, self._is_new = measured(state, self.workers, gradient, self._is_new), False
         own, metrics = self._stepper.dispatch(per_worker(state), shard, *fixed, extra)
         self._queue.add(metrics["loss"])
         return state | own, metrics
