@@ -143,7 +143,9 @@ def headline():
         tx = dj.auto(transformer.jax_adamw(METHODS["DDP"][0]), bytes_per_step=whole / share)
         trainer = dj.Trainer(losses, tx, workers=workers)
         steps = [round(steps_to_target(trainer, seed)) for seed in range(SEEDS)]
-        rows.append([f"1/{share}", trainer.init(model)["optimizer"].plan, steps, round(np.mean(steps))])
+        rows.append(
+            [f"1/{share}", trainer.init(model)["optimizer"].plan, steps, round(np.mean(steps))]
+        )
     timing.table(f"Steps to a loss of {TARGET}", ["bytes", "plan", "by seed", "mean"], rows)
 
 
