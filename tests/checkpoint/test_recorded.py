@@ -97,7 +97,9 @@ def test_a_run_of_two_islands_opens_and_goes_on(expected, copy_of, name):
     if name == "default":
         assert_same_up_to_rounding(found, later)
     else:  # Stored deltas decode as they did, but new ones use all four codes of 2 bits.
-        assert np.linalg.norm(found - later) < 0.3 * np.linalg.norm(np.subtract(later, stored))
+        assert np.linalg.norm(np.subtract(found, later)) < 0.3 * np.linalg.norm(
+            np.subtract(later, stored)
+        )
 
 
 PLAIN = ["growing", "diloco", "streaming_diloco", "sparse_loco", "gradient_tracking", "top_k"]

@@ -113,7 +113,7 @@ def test_it_splits_itself_to_fit_in_memory(shapes):
     options = OPTIONS | {"grid": {"rate": [0.01, 0.03, 0.1]}, "seeds": 3}
     whole, *parts = (
         dj.sweep(losses, start, gossip, DATA, max_bytes=most, **options)
-        for most in (None, 50_000, 1)
+        for most in (None, 20_000, 1)
     )
     assert shapes[0] == (3, 3) and 1 < np.prod(shapes[1]) < 9 and shapes[2] == (1, 1)
     for part in parts:
