@@ -17,6 +17,7 @@ from decentjax.data import Dealer, Shard, Share
 from decentjax.training._gradients import Draw, microbatch_sizes
 from decentjax.training._model import State, Structure, placed, split
 from decentjax.training._step import Step, averaged, check_arguments, per_worker
+from decentjax.transforms import auto_states
 from decentjax.workers import (
     Mapped,
     Queue,
@@ -75,7 +76,7 @@ class Trainer:
         self._dealer = Dealer(self.workers, local_data)
         self._stepper = Mapped(self._on_all, self.workers.placement, donate_argnums=0)
         self._gradient_alone = Mapped(self._on_all, self.workers.placement)
-        self._queue, self._is_new = Queue(), True
+        self._queue, self._is_new, self._has_auto = Queue(), True, False
 
     def init(self, params: PyTree, model_state: PyTree = None, *, seed: int = 0) -> State:
         """The first state, with a copy of process 0's `params` for every worker.
@@ -103,8 +104,11 @@ class Trainer:
         """
         shard, extra = self._dealer.deal_whole(batch, state["step"]), lists_to_arrays(extra)
         fixed = state["frozen"].tree, state["structure"]
-        gradient = functools.partial(self._gradient_alone, per_worker(state), shard, *fixed, None)
-        state, self._is_new = measured(state, self.workers, gradient, self._is_new), False
+        if self._is_new or self._has_auto:  # Other rules are spared a search of their state.
+            arguments = per_worker(state), shard, *fixed, None
+            gradient = functools.partial(self._gradient_alone, *arguments)
+            state = measured(state, self.workers, gradient, self._is_new)
+            self._is_new, self._has_auto = False, bool(auto_states(state["optimizer"]))
         own, metrics = self._stepper.dispatch(per_worker(state), shard, *fixed, extra)
         self._queue.add(metrics["loss"])
         return state | own, metrics

@@ -56,6 +56,8 @@ class AutoState:
 
         `fresh` gets the shapes of one worker's new state, and gives zeros for all workers.
         """
+        if plan == self.plan:
+            return self
         params = jax.tree.unflatten(self.structure, self.task.leaves)
         old, new = (
             jax.eval_shape(_rule_of(x, optax.identity(), WORKERS).init, params)
