@@ -3,7 +3,7 @@
 import os
 import re
 
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS|CONNECTION_STRING)")
 
 
 def split_url(text: str, schemes: tuple[str, ...]) -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ import decentjax
 SOURCE = Path(decentjax.__file__).parent
 #: A package imports only from those before it.
 LAYERS = [
-    *("_checks", "_trees", "_packing", "_nnx", "_progress", "_urls", "_grid"),
+    *("_checks", "_trees", "_packing", "_nnx", "_progress", "_urls", "_buckets", "_disk", "_grid"),
     *("topology", "compression", "collectives", "windows", "mixers", "transforms"),
     *("damping", "ordering", "workers", "cluster", "data", "checkpoint", "islands", "_saved"),
     *("training", "launch", "sklearn", "plot", "_language", "cli", "__main__"),
@@ -95,7 +95,7 @@ def test_importing_starts_no_backend_and_no_heavy_library():
 import sys, jax, decentjax.cli
 import collections
 import importlib
-assert not {"flax", "orbax", "sklearn", "matplotlib", "obstore"} & set(sys.modules)
+assert not {"flax", "orbax", "sklearn", "matplotlib", "obstore", "boto3"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # An error once a backend has started.
 assert jax.device_count("cpu") == 3
 """

@@ -28,8 +28,10 @@ def load(
       directory: where `fit`, `Checkpoints` or `Island` stores, which it may be doing meanwhile.
       like: one worker's parameters, or their `jax.ShapeDtypeStruct`s. The result has their
         structure and shardings. For an NNX model it is a copy with the saved variables. Without
-        `like` it is made of dicts, and of lists where the keys count from 0.
-      step: which checkpoint; by default the newest that is whole.
+        `like` it is made of dicts, and of lists where the keys count from 0. What islands
+        don't share, such as frozen and integer leaves, comes from `like`.
+      step: which checkpoint; by default the newest that is whole. Of a run of islands, one of the
+        steps that `decentjax status` lists.
       part: the key of the saved state to load, such as "model_state". None is the whole state.
 
     Returns:
@@ -57,14 +59,18 @@ def load(
         if like is None:
             return _nested({path: _array(leaf, None) for path, leaf in saved.items()})
         wanted = {path: leaf for path, leaf, is_leaf in walk(like) if is_leaf}
+        own = {p: x for p, x in wanted.items() if p not in saved and source.is_local(p, x)}
+        for path in (path for path, x in own.items() if isinstance(x, jax.ShapeDtypeStruct)):
+            raise ValueError(f"Islands don't store {show(path)}, so like must have its values.")
         found = {path: leaf.shape for path, leaf in saved.items()}
         shapes = {path: np.shape(_data(leaf)) for path, leaf in wanted.items()}
+        shapes = {path: shape for path, shape in shapes.items() if path not in own}
         for path in (path for path in found | shapes if found.get(path) != shapes.get(path)):
             raise ValueError(
                 f"{source.name} is of another model: the shape of {show(path)} is "
                 f"{found.get(path, 'absent')} there and {shapes.get(path, 'absent')} in like."
             )
-        leaves = [_array(saved[path], leaf) for path, leaf in wanted.items()]
+        leaves = [x if path in own else _array(saved[path], x) for path, x in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     tree = read_source(directory, step, read)

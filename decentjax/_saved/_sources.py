@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from decentjax import checkpoint, islands
+from decentjax._checks import integer
+from decentjax._trees import is_floating, is_key
 from decentjax.checkpoint import Keys, Manifest, Store
 
 T = TypeVar("T")
@@ -25,24 +27,26 @@ class Source(NamedTuple):
     step: int
     #: Takes a part of the state, and whether it must be there.
     leaves: Callable[[str | None, bool], dict[Keys, Leaf]]
+    #: Whether a leaf of the user's model is rightly absent, as a frozen one is from islands' store.
+    is_local: Callable[[Keys, Any], bool] = lambda path, leaf: False
 
 
 def read_source(place: Any, step: int | None, read: Callable[[Source], T]) -> T:
     """`read` may be called again, with an older checkpoint, if it meets a corrupt one."""
     if not _holds_islands(place):
         return checkpoint.read_one(place, step, lambda *found: read(_checkpoint(*found)))
-    if step is not None:
-        raise ValueError("A run of islands keeps only its newest model. Leave the step out.")
-    step, values = islands.newest_model(place)
+    model = islands.read_model(place, None if step is None else integer("step", step, 0))
 
     def leaves(part: str | None, required: bool) -> dict[Keys, Leaf]:
-        if part in (None, "params"):
-            return {path: Leaf(x.shape, x.dtype, x.view) for path, x in values.items()}
-        if required:
-            raise ValueError(f"A run of islands has only parameters, and no part {part!r}.")
-        return {}
+        parts = {None: model.params, "params": model.params, "model_state": model.model_state}
+        if required and not parts.get(part):
+            raise ValueError(f"This run of islands has no part {part!r}.")
+        return {path: Leaf(x.shape, x.dtype, x.view) for path, x in parts.get(part, {}).items()}
 
-    return read(Source("The run of islands", step, leaves))
+    def is_local(path: Keys, leaf: Any) -> bool:
+        return is_key(leaf) or not is_floating(leaf) if model.local is None else path in model.local
+
+    return read(Source("The run of islands", model.step, leaves, is_local))
 
 
 def _holds_islands(place: Any) -> bool:

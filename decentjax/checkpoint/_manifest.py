@@ -46,7 +46,7 @@ def describe(state: PyTree, workers: int) -> Manifest:
             leaf |= {"given_dtype": dtype} if dtype else {}
     if len(by_path(leaves)) < len(leaves):
         raise ValueError("Two leaves of the state have keys that print alike. Rename one.")
-    plans = {"plans": found} if (found := describe_plans(state)) else {}
+    plans = describe_plans(state)
     return {"format": FORMAT, "workers": workers, "states": states, "leaves": leaves, **plans}
 
 

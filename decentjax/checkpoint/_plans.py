@@ -1,6 +1,7 @@
 """A resumed run keeps `auto`'s plan, unless it has a new budget or another number of workers.
 
-The shape of a state depends on its plan. So a checkpoint is read under the plans that saved it.
+The shape of a state depends on its plan. So a checkpoint is read under the plans that saved it. The
+same goes for `streaming_diloco`, if it was saved with whole leaves and would now cut them.
 """
 
 import dataclasses
@@ -8,20 +9,27 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from decentjax._trees import PyTree
+import jax
+
+from decentjax._trees import PyTree, declared
 from decentjax.transforms import AutoState, Plan, auto_states, map_auto_states
 from decentjax.workers import Workers, zeros_for
 
 
-def describe_plans(state: PyTree) -> list[dict[str, Any]]:
-    return [
+def describe_plans(state: PyTree) -> dict[str, Any]:
+    """The fields of a manifest, where they apply."""
+    plans = [
         {"budget": auto.budget, "plan": auto.plan and dataclasses.asdict(auto.plan)}
         for auto in auto_states(state)
     ]
+    fields = {"plans": plans, "cuts_leaves": bool(declared(state, "uncut_shapes"))}
+    return {name: value for name, value in fields.items() if value}
 
 
 def as_saved(like: PyTree, saved: dict[str, Any], workers: Workers) -> PyTree:
     """`like`, under the plans in the manifest `saved`."""
+    if declared(like, "uncut_shapes") and not saved.get("cuts_leaves"):
+        like = _uncut(like, workers)
     records = saved.get("plans") or [{"plan": {}}] * len(auto_states(like))  # Or an allreduce's.
     if len(records) != len(auto_states(like)):
         return like
@@ -34,7 +42,7 @@ def read_with_plans(
 ) -> PyTree:
     """`read(like)`, with the plans that the run goes on under."""
     if not (wanted := auto_states(like)):
-        return read(like)
+        return read(as_saved(like, saved, workers))
     state, records = read(as_saved(like, saved, workers)), saved.get("plans", [])
     found, plans = auto_states(state), [auto.plan for auto in wanted]
     for i, record in enumerate(records if saved["workers"] == workers.size else ()):
@@ -44,6 +52,19 @@ def read_with_plans(
     if any(old.has_rounds and not (new and new.every) for old, new in pairs):
         state = _in_agreement(state, workers)
     return _with_plans(state, plans, workers)
+
+
+def _uncut(like: PyTree, workers: Workers) -> PyTree:
+    def is_cut(node: Any) -> bool:
+        return hasattr(type(node), "uncut_shapes")
+
+    zeros = _zeros(like, workers)
+    return jax.tree.map(lambda x: zeros(x.uncut_shapes) if is_cut(x) else x, like, is_leaf=is_cut)
+
+
+def _zeros(state: PyTree, workers: Workers) -> Callable[[PyTree], PyTree]:
+    params = state.get("params") if isinstance(state, Mapping) else None
+    return functools.partial(zeros_for, workers, params=params)
 
 
 def _in_agreement(state: PyTree, workers: Workers) -> PyTree:
@@ -67,6 +88,5 @@ def _in_agreement(state: PyTree, workers: Workers) -> PyTree:
 def _with_plans(state: PyTree, plans: list[Plan | None], workers: Workers) -> PyTree:
     if plans == [auto.plan for auto in auto_states(state)]:
         return state
-    params = state.get("params") if isinstance(state, Mapping) else None
-    zeros, left = functools.partial(zeros_for, workers, params=params), iter(plans)
+    zeros, left = _zeros(state, workers), iter(plans)
     return map_auto_states(lambda auto: auto.with_plan(next(left), zeros), state)

@@ -1,16 +1,32 @@
 """The few things that checkpoints ask of a folder or a bucket. Renaming is not among them."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import os
 import re
+import shlex
 import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from decentjax import _buckets as buckets
+from decentjax._disk import sync_folder, write_synced
 from decentjax._urls import split_url, without_secrets
+
+#: Prints boto3's credentials as a `credential_process` must. TensorStore can't call Python for
+#: them, and its own search misses some, such as those of single sign-on.
+_PRINT_CREDENTIALS = (
+    "import boto3, datetime as d, json; "
+    "c = boto3.Session().get_credentials().get_frozen_credentials(); "
+    f"end = d.datetime.now(d.UTC) + d.timedelta(seconds={buckets.CREDENTIALS_LAST.seconds}); "
+    "print(json.dumps(dict(Version=1, AccessKeyId=c.access_key, SecretAccessKey=c.secret_key, "
+    'SessionToken=c.token or "", Expiration=end.strftime("%Y-%m-%dT%H:%M:%SZ"))))'
+)
 
 
 def open_store(directory: str | os.PathLike[str]) -> "Store":
@@ -62,11 +78,8 @@ class Folder:
 
     def write(self, name: str, data: bytes) -> None:
         self.location.mkdir(parents=True, exist_ok=True)
-        with (self.location / name).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        _sync(self.location)
+        write_synced(self.location / name, data)
+        sync_folder(self.location)
 
     def delete(self, name: str) -> None:
         """Delete a file or a folder, if it is there."""
@@ -76,22 +89,13 @@ class Folder:
                 shutil.rmtree(path)
             else:
                 path.unlink()
-            _sync(self.location)
+            sync_folder(self.location)
 
     def flush(self) -> None:
         """Make the folders within outlast a power cut. Files do so once written."""
         for folder, _, _ in os.walk(self.location, topdown=False):
-            _sync(folder)
-        _sync(self.location.parent)
-
-
-def _sync(folder: Path | str) -> None:
-    if os.name == "posix":  # Windows can't open a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            sync_folder(folder)
+        sync_folder(self.location.parent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,9 +118,20 @@ class Bucket:
         return _connect(self.scheme, self.bucket) / self.prefix
 
     def names(self) -> dict[str, bool]:
-        with self._objects() as objects:
-            parts = (key.decode().partition("/") for key in objects.list().result())
-            return {name: not slash for name, slash, _ in parts if name}
+        """Through obstore, since TensorStore would list all that is below each name too."""
+        with buckets.plain_errors(self):
+            found = _lister(self.scheme, self.bucket).list_with_delimiter(self.prefix or None)
+        files = (x["path"] for x in found["objects"])
+        names = dict.fromkeys(files, True) | dict.fromkeys(found["common_prefixes"], False)
+        below = {path[len(self.prefix) :]: is_file for path, is_file in names.items()}
+        return {x: is_file for x, is_file in below.items() if x and (is_file or self._has_keys(x))}
+
+    def _has_keys(self, folder: str) -> bool:
+        """Some servers go on listing a folder that was emptied. A checkpoint's shows at once."""
+        if self.read(f"{folder}/manifest.sha256") is not None:
+            return True
+        with buckets.plain_errors(self):
+            return any(_lister(self.scheme, self.bucket).list(self.prefix + folder, chunk_size=1))
 
     def read(self, name: str) -> bytes | None:
         with self._objects() as objects:
@@ -141,11 +156,12 @@ class Bucket:
     def _objects(self) -> Iterator[Any]:
         try:
             yield self.kvstore()
-        except ValueError as error:
+        except (ValueError, buckets.StoreError) as error:
             raise OSError(f"Can't use {self}: {summary(error)}") from None
 
 
 Store: TypeAlias = Folder | Bucket
+_lister = functools.cache(buckets.connect)
 
 
 @functools.cache
@@ -160,10 +176,22 @@ def bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
     driver = "gcs" if scheme == "gs" else "s3"
     # About a minute of retries. The default would hide a wrong address for a quarter of an hour.
     spec = {"driver": driver, "bucket": bucket, f"{driver}_request_retries": {"max_retries": 6}}
-    variables = (
-        {"endpoint": "AWS_ENDPOINT_URL", "aws_region": "AWS_REGION"} if scheme == "s3" else {}
-    )
-    return spec | {key: os.environ[name] for key, name in variables.items() if os.getenv(name)}
+    if scheme == "gs":
+        return spec
+    _, region, endpoint = buckets.find_on_s3(bucket)
+    profile = {"type": "profile", "profile": "default", "credentials_file": os.devnull}
+    spec |= {"aws_region": region, "aws_credentials": profile | {"config_file": _aws_profile()}}
+    return spec | ({"endpoint": endpoint} if endpoint else {})
+
+
+@functools.cache
+def _aws_profile() -> str:
+    """The path of a profile that takes its credentials from boto3. It holds no secret."""
+    command = shlex.join([sys.executable, "-P", "-c", _PRINT_CREDENTIALS.replace("; ", ";")])
+    with tempfile.NamedTemporaryFile("w", prefix="decentjax-", delete=False) as file:
+        file.write(f"[default]\ncredential_process = {command}\n")
+    atexit.register(Path(file.name).unlink, missing_ok=True)
+    return file.name
 
 
 def summary(error: BaseException) -> str:

@@ -12,7 +12,7 @@ _COMMANDS = {
     "demo": (_demo, "compare a few rules, on handwritten digits or on a language model"),
     "export": (_export, "write a run's averaged parameters as a safetensors file"),
     "launch": (_launch, "run a script as several processes, on one node or many"),
-    "status": (_status, "show the round and the members of a run of islands"),
+    "status": (_status, "show the plan of a run of islands, and how each island is doing"),
 }
 
 

@@ -15,7 +15,7 @@ from decentjax.cli._status import table
 from decentjax.islands import status
 
 _NAMES, _FRESH = ("paris", "tokyo", "lima"), "oslo"
-_ROWS, _CONTEXT, _RATE, _EVERY, _GRACE = 8, 32, 0.004, 20, 2.0
+_ROWS, _CONTEXT, _RATE, _GRACE = 8, 32, 0.004, 2.0
 #: Steps take at least this long, so that there is time to come and go.
 _STEP_SECONDS = 0.008
 
@@ -61,7 +61,7 @@ def run(steps: int, plot: Path | None) -> None:
             raise RuntimeError(f"The island {failed[0]} failed.")
         story.look()
         story.once("all have finished")
-        print(f"\n$ decentjax status DIRECTORY\n{table(store)}")
+        print(f"\n$ decentjax status DIRECTORY\n{table(status(store))}")
     if plot is not None:
         story.draw(plot)
 
@@ -88,9 +88,9 @@ class _Story:
     def look(self) -> bool:
         """Returns whether the run has begun."""
         with contextlib.suppress(FileNotFoundError):
-            self.round, self.step, _, members = status(self._store)
-            self.known = {member.name for member in members}
-            if counted := [member.name for member in members if member.lag == 0]:
+            islands = self._status()["islands"]
+            self.known = {island["name"] for island in islands}
+            if counted := [island["name"] for island in islands if island["lag"] == 0]:
                 if _FRESH in counted:
                     self.once(f"{_FRESH} has the model, and its progress counts")
                 elif len(counted) == len(_NAMES):
@@ -99,11 +99,16 @@ class _Story:
                     self.once(f"the rounds go on without {_NAMES[2]}, and no step has waited")
         return self.round > 0
 
+    def _status(self) -> dict[str, Any]:
+        found = status(self._store, waits=False)
+        self.round, self.step = found["round"], found["step"]
+        return found
+
     def once(self, event: str) -> bool:
         if event in self._told:
             return False
         model = dj.load(self._store, self._like)
-        self.round, self.step, *_ = status(self._store)
+        self._status()
         self._told[event] = self.step, self._loss(model)
         print(f"{self.round:5}{self.step:7}{self._told[event][1]:7.3f}   {event}", flush=True)
         return True
@@ -145,5 +150,5 @@ def be_an_island(store: str, name: str, length: str) -> None:
         return
     # The pipe closes if the demo is killed.
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-    island = dj.Island(store, name=name, every=_EVERY, fragments=2, grace=_GRACE)
+    island = dj.Island(store, name=name, grace=_GRACE)
     dj.fit(losses, model, tx, rows, steps=steps, island=island, callback=keep_pace, **options)

@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoints", help="the folder or bucket of a run's checkpoints, or of its islands"
     )
     parser.add_argument("file", help="the file to write, such as model.safetensors")
-    parser.add_argument("--step", type=int, help="which checkpoint (default: the newest)")
+    parser.add_argument(
+        "--step", type=int, help="which checkpoint or kept model (default: the newest)"
+    )
     parser.add_argument(
         "--part",
         default="params",

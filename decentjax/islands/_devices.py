@@ -1,6 +1,7 @@
-"""Move a fragment between the island's devices and the host of process 0, a leaf at a time."""
+"""Move arrays between the island's devices and the host of process 0, one at a time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,116 +9,108 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from decentjax._trees import PyTree, lists_to_arrays, nodes, wide_dtype
-from decentjax.checkpoint import walk
-from decentjax.islands._outer import Arrays
-from decentjax.transforms import rebase
+from decentjax._trees import wide_dtype
+from decentjax.mixers import replace_rows, rows_of
+
+#: Large odd numbers, to hash an entry's place with.
+_ODD = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 
 
-class Model:
-    """What is passed to an island: parameters, or the state of a `Trainer` or of `fit`.
+def computed(fn: Callable[..., Any], leaf: Any, *static: Any) -> Any:
+    """`fn(leaf, *static)`, as NumPy arrays. All processes call it."""
+    whole = getattr(leaf, "sharding", None)
+    whole = jax.NamedSharding(whole.mesh, jax.P()) if isinstance(whole, jax.NamedSharding) else None
+    with jax.set_mesh(None):
+        result = jax.block_until_ready(_jitted(fn, whole, len(static))(leaf, *static))
+    return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), result)
 
-    A state's parameters have an axis of workers, and the island shares their mean.
-    """
 
-    def __init__(self, tree: PyTree) -> None:
-        structure = tree.get("structure") if isinstance(tree, dict) else None
-        self._tree, self.stacked = tree, getattr(structure, "has_worker_axis", False)
-        self._params = lists_to_arrays(tree["params"] if self.stacked else tree)
-        self.structure: Any
-        self._all, self.structure = jax.tree.flatten(self._params)
-        self._shared = [i for i, leaf in enumerate(self._all) if _is_shared(leaf)]
-        self._changed = False
+def update(fn: Callable[..., Any], leaf: Any, arguments: tuple[Any, ...], *static: Any) -> Any:
+    """`fn(leaf, arguments, *static)`, which is sharded as `leaf` is. All processes call it."""
+    with jax.set_mesh(None):
+        leaf = jnp.asarray(leaf)
+        sharding = leaf.sharding if leaf.committed else None
+        new = _jitted(fn, sharding, len(static), 2)(leaf, arguments, *static)
+    return jax.block_until_ready(new) if jax.process_count() > 1 else new
 
-    @property
-    def likes(self) -> list[Any]:
-        """The shared leaves as the store has them, with None for the others."""
-        likes: list[Any] = [None] * len(self._all)
-        for i in self._shared:
-            shape = np.shape(self._all[i])[self.stacked :]
-            likes[i] = jax.ShapeDtypeStruct(shape, wide_dtype(self._all[i]))
-        return likes
 
-    @property
-    def like(self) -> PyTree:
-        return jax.tree.unflatten(self.structure, self.likes)
-
-    @property
-    def paths(self) -> list[tuple[str, ...]]:
-        return [path for path, _, is_leaf in walk(self.like) if is_leaf]
-
-    def fetch(self, places: list[int]) -> Arrays:
-        """All processes call it, and process 0 gets the values."""
-        values = []
-        for leaf in (self._all[self._shared[place]] for place in places):
-            if self.stacked or not getattr(leaf, "is_fully_addressable", True):
-                whole = leaf.sharding
-                if isinstance(whole, jax.NamedSharding):
-                    whole = jax.NamedSharding(whole.mesh, jax.P())
-                with jax.set_mesh(None):
-                    leaf = _jitted(_mean if self.stacked else jnp.copy, whole)(leaf)
-                leaf = jax.block_until_ready(leaf).addressable_data(0)
-            if jax.process_index() == 0:
-                values.append(np.array(leaf, wide_dtype(leaf)))
+def from_first(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Process 0's array, in every process."""
+    if jax.process_count() == 1:
         return values
-
-    def merge(self, places: list[int], keep: float, shifts: Arrays | None) -> None:
-        """`x = keep * x + shift`, with the shifts that process 0 has."""
-        for j, i in enumerate(self._shared[place] for place in places):
-            with jax.set_mesh(None):
-                leaf = jnp.asarray(self._all[i])
-                shape, sharding = leaf.shape[self.stacked :], leaf.sharding
-                shift: Any = np.zeros(shape, wide_dtype(leaf)) if shifts is None else shifts[j]
-                if jax.process_count() > 1:
-                    shift = multihost_utils.broadcast_one_to_all(shift)
-                shift = np.broadcast_to(shift, leaf.shape)
-                if leaf.committed:
-                    shift = jax.make_array_from_callback(leaf.shape, sharding, shift.__getitem__)
-                self._all[i] = _jitted(_moved, sharding if leaf.committed else None)(
-                    leaf, np.asarray(keep, shift.dtype), shift
-                )
-                if jax.process_count() > 1:
-                    jax.block_until_ready(self._all[i])
-        self._changed = True
-
-    def result(self) -> PyTree:
-        if not self._changed:
-            return self._tree
-        if not self.stacked:
-            return jax.tree.unflatten(self.structure, self._all)
-        state = self._tree["optimizer"]
-        if any(hasattr(node, "rebased") for node in nodes(state)):
-            # A rule with an anchor takes it afresh, and needs the same one on all workers.
-            with jax.set_mesh(None):
-                for i in self._shared:
-                    leaf = self._all[i]
-                    self._all[i] = jax.block_until_ready(_jitted(_equalized, leaf.sharding)(leaf))
-        params = jax.tree.unflatten(self.structure, self._all)
-        return self._tree | {"params": params, "optimizer": rebase(state, params)}
+    with jax.set_mesh(None):
+        own = np.zeros(shape, dtype) if values is None else np.asarray(values, dtype)
+        return multihost_utils.broadcast_one_to_all(own)
 
 
-def _is_shared(leaf: Any) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError("An island talks to its store from the host. Call it outside of jit.")
-    if isinstance(leaf, complex) or (hasattr(leaf, "dtype") and jnp.iscomplexobj(leaf)):
-        raise TypeError("An island needs real parameters. Keep real and imaginary parts apart.")
-    return isinstance(leaf, float) or (
-        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-    )
+def fetch(leaf: Any, rows: tuple[int, int] | None, is_stacked: bool) -> np.ndarray:
+    """Some rows of a leaf; of the workers' mean, if it has a leading axis of them."""
+    if is_stacked or not getattr(leaf, "is_fully_addressable", True):
+        return computed(_mean_of_rows, leaf, rows, is_stacked)
+    if rows is not None and isinstance(leaf, jax.Array):
+        return computed(_mean_of_rows, leaf, rows, False)
+    return np.array(leaf if rows is None else leaf[slice(*rows)], wide_dtype(leaf))
+
+
+def placed_like(leaf: Any, values: np.ndarray, is_stacked: bool) -> Any:
+    """`values`, sharded as the rows of `leaf` that they stand for, as far as they divide."""
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding):
+        return values
+    spec = list(sharding.spec)[is_stacked:]
+    if spec and np.shape(values) != leaf.shape[is_stacked:]:
+        spec[0] = None
+    sharding, values = jax.NamedSharding(sharding.mesh, jax.P(*spec)), np.asarray(values)
+    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _jitted(function: Any, sharding: Any) -> Any:
-    return jax.jit(function, out_shardings=sharding)
+def _jitted(fn: Any, sharding: Any, statics: int, traced: int = 1) -> Any:
+    """XLA lays out what is inside, also over a mesh's Explicit axes."""
+
+    def call(*arguments: Any) -> Any:
+        inner = lambda *arrays: fn(*arrays, *arguments[traced:])  # noqa: E731
+        if sharding is None or not getattr(getattr(sharding, "mesh", 0), "explicit_axes", 0):
+            return inner(*arguments[:traced])
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(inner, axes=axes, out_sharding=sharding)(*arguments[:traced])
+
+    return jax.jit(call, out_shardings=sharding, static_argnums=range(traced, traced + statics))
 
 
-def _mean(rows: jax.Array) -> jax.Array:
-    return rows.mean(0, wide_dtype(rows))
+def mean_of_workers(leaf: jax.Array, is_stacked: bool) -> jax.Array:
+    return leaf.mean(0, wide_dtype(leaf)) if is_stacked else leaf.astype(wide_dtype(leaf))
 
 
-def _equalized(rows: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(_mean(rows).astype(rows.dtype), rows.shape)
+def _mean_of_rows(leaf: jax.Array, rows: Any, is_stacked: bool) -> jax.Array:
+    return mean_of_workers(rows_of(leaf, rows, int(is_stacked)), is_stacked)
 
 
-def _moved(leaf: jax.Array, keep: jax.Array, shift: jax.Array) -> jax.Array:
-    return jnp.where(keep == 0, shift, keep * leaf.astype(shift.dtype) + shift).astype(leaf.dtype)
+def equalized(leaf: jax.Array, _: Any) -> jax.Array:
+    return jnp.broadcast_to(mean_of_workers(leaf, True).astype(leaf.dtype), leaf.shape)
+
+
+def moved(leaf: jax.Array, change: tuple[Any, Any], rows: Any, is_stacked: bool) -> jax.Array:
+    """`keep * x + shift` in these rows."""
+    (keep, shift), old = change, rows_of(leaf, rows, int(is_stacked))
+    new = jnp.where(keep == 0, shift, keep * old.astype(shift.dtype) + shift)
+    return replace_rows(leaf, rows, new.astype(leaf.dtype), int(is_stacked))
+
+
+def following(copy: jax.Array, change: tuple[Any, Any]) -> jax.Array:
+    """A copy of a parameter, moved as that was from the first array to the second."""
+    old, new = (x.astype(wide_dtype(copy)) for x in change)
+    return (copy + (new - old)).astype(copy.dtype)
+
+
+def summary(leaf: jax.Array) -> jax.Array:
+    """The norm, and two sums with signs that depend on the place. Rounding barely changes them."""
+    leaf, place = leaf.astype(jnp.float32), jnp.zeros(leaf.shape, jnp.uint32)
+    leaf = jnp.where(jnp.isfinite(leaf), leaf, 0)
+    for axis in range(leaf.ndim):
+        place = (place + jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)) * np.uint32(
+            _ODD[0]
+        )
+        place ^= place >> 15
+    signed = (jnp.where(place * np.uint32(odd) >> 31, -leaf, leaf).sum() for odd in _ODD[1:])
+    return jnp.stack([jnp.sqrt(jnp.square(leaf).sum()), *signed])

@@ -1,53 +1,29 @@
-"""The layout of a run in the store, format 1. docs/islands.md describes it."""
+"""The keys of a run in the store, and checked reading and writing of them."""
 
 import dataclasses
-import hashlib
-import json
-import math
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from typing import Any, NamedTuple
 
-from decentjax.islands._store import DamageError, Store
+from decentjax.islands import _format_1 as format_1
+from decentjax.islands import _records as records
+from decentjax.islands._records import FORMAT, checked, checksum, incarnation_of, name_of
+from decentjax.islands._store import DamageError, Stamp, Store
+from decentjax.islands._threads import in_background, quietly
 
-FORMAT = 1
 RUN_FILE, _LOG, _DATA = "islands.json", "islands-log", "islands-data"
 NAME = re.compile(r"\w[\w.-]{0,63}")
 _ENTRY = re.compile(rf"([a-z]+)\.([0-9]+)(?:\.([0-9]+\.{NAME.pattern}))?")
+#: Commits sort by round, and before all else. So a listing can begin at any round.
+_COMMIT = re.compile(r"([0-9]{12})\.commit")
 _MOST_BYTES = 2**26
-_MARKER = {
-    "island": str,
-    "weight": float,
-    "step": int,
-    "seconds": float,
-    "base": str,
-    "checksum": str,
-}
-_POSITION = {"round": int, "previous": str, "step": int, "weight": float, "members": dict}
-#: What each kind of entry must hold. The other kinds say all by their names.
-_FIELDS: dict[str, dict[str, type]] = {
-    "marker": _MARKER,
-    "commit": {"previous": str, "base": str, "markers": list},
-    "snapshot": {"position": dict, "island": str, "checksums": list, "sizes": list},
-    "alive": {"beat": float},
-}
-
-
-def checksum(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
-
-
-def name_of(island: str) -> str:
-    """An island is `incarnation.name`, where each start under a name has a higher incarnation."""
-    return island.partition(".")[2]
-
-
-def incarnation_of(island: str) -> int:
-    return int(island.partition(".")[0])
+#: An island is taken for dead once it has missed so many heartbeats.
+MISSED_BEATS, SLOWEST_BEAT = 3, 2.0
+#: The probe for atomic creation races so many writers for each of so many keys.
+_RACERS, _RACES = 3, 2
+_LASTING = ("snapshot", "floor")
 
 
 class Entry(NamedTuple):
@@ -57,57 +33,38 @@ class Entry(NamedTuple):
     number: int = 0
     island: str = ""
 
-    @property
-    def key(self) -> str:
-        return f"{_LOG}/{self.kind}.{self.number}.{self.island}".removesuffix(".")
-
-
-class Position(NamedTuple):
-    """Where a run stands before a round."""
-
-    round: int = 0
-    #: The checksum of the last commit, or "" if that is not known.
-    previous: str = ""
-    #: The most steps that an island had made, and the sum of all weights.
-    step: int = 0
-    weight: float = 0.0
-    #: The last round's islands, and the seconds that each needs to answer.
-    members: dict[str, float] = {}  # noqa: RUF012
-
-    def after(self, commit: dict[str, Any]) -> "Position":
-        markers = commit["markers"]
-        return Position(
-            self.round + 1,
-            commit["checksum"],
-            max([self.step, *(marker["step"] for marker in markers)]),
-            self.weight + sum(marker["weight"] for marker in markers),
-            {marker["island"]: marker["seconds"] for marker in markers},
-        )
-
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    """The entries at one moment, and when each was written."""
+    """The entries at one moment."""
 
-    times: dict[Entry, float]
+    stamps: dict[Entry, Stamp]
 
     def __contains__(self, entry: Entry) -> bool:
-        return entry in self.times
+        return entry in self.stamps
 
     def of(self, *kinds: str) -> list[Entry]:
-        return sorted((entry for entry in self.times if entry.kind in kinds), key=lambda e: e[1:])
+        return sorted((entry for entry in self.stamps if entry.kind in kinds), key=lambda e: e[1:])
 
     @property
     def head(self) -> int:
         """The open round."""
-        closed = (
-            entry.number + (entry.kind == "commit") for entry in self.of("commit", "snapshot")
-        )
+        closed = (e.number + (e.kind == "commit") for e in self.of("commit", "snapshot"))
         return max(closed, default=0)
+
+    @property
+    def floor(self) -> int:
+        """The rounds before this one have been deleted."""
+        return max((entry.number for entry in self.of("floor")), default=0)
 
     @property
     def snapshots(self) -> list[int]:
         return [entry.number for entry in self.of("snapshot")]
+
+    @property
+    def now(self) -> float:
+        """The store's clock at the last write."""
+        return max((stamp.time for stamp in self.stamps.values()), default=0.0)
 
     def members(self) -> dict[str, Entry]:
         """The last word of each name's newest incarnation."""
@@ -115,20 +72,33 @@ class Listing:
         entries.sort(key=lambda entry: (incarnation_of(entry.island), entry.kind != "alive"))
         return {name_of(entry.island): entry for entry in entries}
 
+    def live(self) -> set[str]:
+        """The islands whose heartbeats are recent, if any island has written lately."""
+        since, members = self.now - MISSED_BEATS * SLOWEST_BEAT, self.members().values()
+        return {e.island for e in members if e.kind == "alive" and self.stamps[e].time > since}
+
 
 class Log:
     """One run's objects. All that is read is checked, and `DamageError` says what is wrong."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.run = store, ""
+        self.store = store
+        #: The run's description, in today's format, and the format that the store has it in.
+        self.run: dict[str, Any] = {}
+        self.format = FORMAT
+        #: The rounds whose commits have the keys of format 1.
+        self._old_commits: set[int] = set()
 
     def require_atomic_creation(self) -> None:
-        self.listing()  # Some servers would make a missing bucket for a write.
-        key = Entry("probe", secrets.randbits(60)).key
-        self.store.create(key, b"first")
-        twice = self.store.create(key, b"second")
-        self.store.delete([key])
-        if twice:
+        """Writers race, since a store that looks first and writes then would pass them in turn."""
+        keys = [self.key(Entry("probe", secrets.randbits(60))) for _ in range(_RACES)]
+        races = [[in_background(self.store.create, k, b"") for _ in range(_RACERS)] for k in keys]
+        tries = [attempt for race in races for attempt in race]
+        futures.wait(tries, return_when=futures.FIRST_COMPLETED)
+        done, waiting = futures.wait(tries, 1.0)  # A store may hold the losers for long.
+        if not waiting:  # Otherwise they go with the records of dead islands.
+            quietly(self.store.delete, keys)
+        if any(sum(attempt.result() for attempt in race if attempt in done) > 1 for race in races):
             raise OSError(
                 f"{self.store} lacks atomic creation: it replaced an object that it was asked to "
                 "create only if absent. Islands could not agree through it. Use another store."
@@ -137,52 +107,79 @@ class Log:
     def describe(self, proposal: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """The run's id, model and settings. If there is no run, `proposal` starts one."""
         if proposal is not None:
-            record = {"format": FORMAT, "run": secrets.token_hex(16), **proposal}
-            self.store.create(RUN_FILE, _sealed(record))
+            self.store.create(RUN_FILE, records.sealed({"format": FORMAT, **proposal}))
         data = self.store.read(RUN_FILE, _MOST_BYTES)
         if data is None:
             return None
-        run = _unsealed(data, f"{RUN_FILE} in {self.store}")
-        if run.get("format") != FORMAT:
+        run = records.unsealed(data, f"{RUN_FILE} in {self.store}")
+        self.format = run.get("format", 0)
+        if self.format not in (1, FORMAT):
             raise ValueError(
-                f"The run in {self.store} has format {run.get('format')}, and this version of "
-                f"decentjax reads format {FORMAT}. Upgrade it."
+                f"The run in {self.store} has format {self.format}, and this version of "
+                f"decentjax reads formats up to {FORMAT}. Upgrade it."
             )
-        self.run = run["run"]
-        return run
+        self.run = format_1.upgraded_run(run) if self.format == 1 else run
+        return self.run
 
-    def listing(self) -> Listing:
-        found = ((_ENTRY.fullmatch(name), time) for name, time in self.store.times(_LOG).items())
-        return Listing({Entry(m[1], int(m[2]), m[3] or ""): time for m, time in found if m})
+    def upgrade(self, listing: Listing) -> None:
+        """From now on the run has today's format, and older versions refuse it."""
+        self.write(Entry("floor", min(listing.snapshots, default=0)))
+        self.store.write(RUN_FILE, records.sealed(self.run))
+        self.format = FORMAT
+
+    def key(self, entry: Entry) -> str:
+        if entry.kind == "commit" and entry.number not in self._old_commits:
+            return f"{_LOG}/{entry.number:012}.commit"
+        return f"{_LOG}/{entry.kind}.{entry.number}.{entry.island}".removesuffix(".")
+
+    def listing(self, since: int = 0) -> Listing:
+        """Without the commits before round `since`, of which there may be thousands."""
+        stamps = {}
+        for name, stamp in self.store.stamps(_LOG, f"{since:012}" * (since > 0)).items():
+            if match := _COMMIT.fullmatch(name):
+                stamps[Entry("commit", int(match[1]))] = stamp
+            elif match := _ENTRY.fullmatch(name):
+                stamps[entry := Entry(match[1], int(match[2]), match[3] or "")] = stamp
+                if entry.kind == "commit":
+                    self._old_commits.add(entry.number)
+        return Listing(stamps)
 
     def write(self, entry: Entry, **fields: Any) -> None:
-        self.store.write(entry.key, self._record(entry, fields))
+        lasting = entry.kind in _LASTING
+        self.store.write(self.key(entry), self._record(entry, fields), lasting=lasting)
 
     def create(self, entry: Entry, **fields: Any) -> bool:
-        return self.store.create(entry.key, self._record(entry, fields))
+        return self.store.create(self.key(entry), self._record(entry, fields))
 
     def _record(self, entry: Entry, fields: dict[str, Any]) -> bytes:
-        return _sealed({"run": self.run, "entry": list(entry), "fields": fields})
+        record = {"run": self.run["run"], "entry": list(entry), "fields": fields, "format": FORMAT}
+        return records.sealed(record)
 
     def read(self, entry: Entry) -> dict[str, Any]:
-        """Its fields. A commit also gets its own `checksum`."""
-        data = self.store.read(entry.key, _MOST_BYTES)
+        """Its fields, in today's format. A commit also gets its own `checksum`."""
+        data = self.store.read(key := self.key(entry), _MOST_BYTES)
         if data is None:
-            raise DamageError(f"{entry.key} is missing")
-        record = _unsealed(data, entry.key)
-        if (record.get("run"), record.get("entry")) != (self.run, list(entry)):
-            raise DamageError(f"{entry.key} belongs to another run or round")
-        fields = _checked(record.get("fields"), _FIELDS[entry.kind], entry)
-        if entry.kind == "snapshot":
-            _checked(fields["position"], _POSITION, entry)
-        if entry.kind == "commit":
-            for marker in fields["markers"]:
-                _checked(marker, _MARKER, entry)
+            raise DamageError(f"{key} is missing")
+        record = records.unsealed(data, key)
+        if (record.get("run"), record.get("entry")) != (self.run["run"], list(entry)):
+            raise DamageError(f"{key} belongs to another run or round")
+        fields = checked(record.get("fields"), {}, key)
+        if "format" not in record:
+            fields = format_1.upgraded_entry(entry.kind, fields, self.run, key)
+        if entry.kind == "marker":
+            checked(fields, records.MARKER, key)
+        elif entry.kind == "snapshot":
+            checked(checked(fields, records.SNAPSHOT, key)["position"], records.POSITION, key)
+        elif entry.kind == "commit":
+            for marker in checked(fields, records.COMMIT, key)["markers"]:
+                checked(marker, records.MARKER | records.VERDICT, key)
             fields["checksum"] = checksum(data)
+        elif entry.kind == "alive":
+            checked(fields, {"beat": float}, key)
         return fields
 
     def delete(self, entries: Iterable[Entry]) -> None:
-        self.store.delete([entry.key for entry in entries])
+        self.store.delete(list(map(self.key, entries)))
 
     def write_data(self, round_: int, name: str, data: bytes) -> str:
         self.store.write(f"{_DATA}/{round_}.{name}", data)
@@ -196,35 +193,11 @@ class Log:
             raise DamageError(f"{key} fails its checksum")
         return data
 
-    def delete_data_before(self, round_: int) -> None:
-        def is_spent(name: str) -> bool:
-            number = name.partition(".")[0]
-            return number.isdecimal() and int(number) < round_
+    def delete_data(self, is_spent: Callable[[int, str], bool]) -> None:
+        """`is_spent` gets each object's round, and the rest of its name."""
 
-        self.store.delete_where(_DATA, is_spent)
+        def is_ours_and_spent(name: str) -> bool:
+            number, _, rest = name.partition(".")
+            return number.isdecimal() and is_spent(int(number), rest)
 
-
-def _sealed(record: dict[str, Any]) -> bytes:
-    def text(record: dict[str, Any]) -> bytes:
-        return json.dumps(record, sort_keys=True).encode()
-
-    return text(record | {"seal": checksum(text(record))})
-
-
-def _unsealed(data: memoryview, name: str) -> dict[str, Any]:
-    try:
-        record = json.loads(bytes(data))
-        del record["seal"]
-        if _sealed(record) == data:
-            return record
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise DamageError(f"{name} fails its checksum")
-
-
-def _checked(fields: Any, types: dict[str, type], entry: Entry) -> dict[str, Any]:
-    for name, kind in types.items():
-        value = fields.get(name) if isinstance(fields, dict) else None
-        if not isinstance(value, kind) or (kind in (int, float) and not 0 <= value < math.inf):  # type: ignore[operator]
-            raise DamageError(f"{entry.key} has no valid {name}")
-    return fields
+        self.store.delete_where(_DATA, is_ours_and_spent)

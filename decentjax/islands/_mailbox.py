@@ -2,48 +2,46 @@
 
 import dataclasses
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from decentjax.islands._outer import Arrays
+from decentjax.islands._records import Marker
 from decentjax.islands._replica import Replica
 
 
 class Offer(NamedTuple):
-    """A fragment's values after `step`, for one round."""
+    """A fragment's values, for one round."""
 
     values: Arrays
-    weight: float
-    step: int
+    #: The part of earlier progress that has been neither sent nor kept in the parameters.
+    error: Arrays | None
+    statistics: dict[str, np.ndarray]
+    #: The fields of the marker that training knows.
+    fields: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    """What a round did with this island's offer."""
+
+    #: With its verdict.
+    marker: Marker
+    values: Arrays
+    #: The progress that the round has not used up, if any.
+    unsent: Arrays | None
+    #: For each vector of statistics, the island's share of the mean, and the rest of the mean.
+    statistics: dict[str, tuple[float, np.ndarray]]
 
 
 class Arrival(NamedTuple):
-    """How rounds up to `round` change a fragment: `x = keep * x + shift`."""
+    """A fragment as training last merged it. The mailbox's replica has moved on since."""
 
     round: int
-    keep: float
-    shift: Arrays
-    #: Whether the offer counted, and whether the progress since is thrown away.
-    listed: bool = False
-    dropped: bool = False
-    #: The weight of the rounds that closed without this island. See `averaged`.
-    missed: float = 0.0
-
-    def then(self, later: "Arrival") -> "Arrival":
-        if later.dropped:
-            return later
-        shift = [later.keep * a + b for a, b in zip(self.shift, later.shift, strict=True)]
-        keep, listed = self.keep * later.keep, self.listed or later.listed
-        return Arrival(later.round, keep, shift, listed, self.dropped, self.missed + later.missed)
-
-    def averaged(self, weight: float, outer: Arrays) -> "Arrival":
-        """Followed by the weighted mean with the `outer` parameters that the missed rounds left.
-
-        The others went much the same way, so progress that was added to theirs would overshoot.
-        """
-        if not self.missed:
-            return self
-        own = weight / (weight + self.missed)
-        return self.then(Arrival(self.round, own, [(1 - own) * z for z in outer]))
+    params: Arrays
+    step: int
+    weight: float
+    outcome: Outcome | None
 
 
 @dataclasses.dataclass
@@ -54,29 +52,27 @@ class Mailbox:
     changed: threading.Condition = dataclasses.field(default_factory=threading.Condition)
     #: By round.
     offers: dict[int, Offer] = dataclasses.field(default_factory=dict)
-    #: By fragment. Rounds add up here while training stands still.
+    #: By fragment.
     arrivals: dict[int, Arrival] = dataclasses.field(default_factory=dict)
     #: The last round in which another island was seen waiting.
     called: int = -1
     #: Whether there was a step since the island last asked to be waited for.
     stepped: bool = False
     finishing: bool = False
-    #: The seconds that training may take to answer a call.
+    #: The seconds that training may take to answer a call, and between its offers.
     slack: float = 0.0
+    interval: float = 0.0
     #: When the last look began that found no round to catch up on.
     current_at: float = 0.0
     #: When and how the store began to fail, and what has ended the rounds for good.
     outage: tuple[float, Exception] | None = None
     error: BaseException | None = None
 
-    def post(self, fragment: int, arrival: Arrival) -> None:
-        earlier = self.arrivals.get(fragment)
-        self.arrivals[fragment] = arrival if earlier is None else earlier.then(arrival)
-
-    def drop_progress(self) -> None:
-        """Have training go on from the outer parameters."""
-        for fragment, part in enumerate(self.replica.parts):
-            self.post(fragment, Arrival(self.replica.round - 1, 0.0, part.params, dropped=True))
+    def post(self, fragment: int, outcome: Outcome | None = None) -> None:
+        """Call it before `advance`. An island makes no offer while an arrival waits."""
+        position, params = self.replica.position, self.replica.parts[fragment].params
+        step, weight = position.steps[fragment], position.weights[fragment]
+        self.arrivals.setdefault(fragment, Arrival(position.round, params, step, weight, outcome))
 
     def advance(self, replica: Replica) -> None:
         self.replica = replica

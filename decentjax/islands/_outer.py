@@ -14,10 +14,11 @@ import jax
 import numpy as np
 
 from decentjax._trees import PyTree
-from decentjax.compression import Codec, Compressor
+from decentjax.compression import Compressor
+from decentjax.islands._compressors import Coder, coder_for, compressor_named, name_of_compressor
 from decentjax.islands._eager import evaluate
-from decentjax.islands._log import checksum
-from decentjax.mixers import only
+from decentjax.islands._records import checksum
+from decentjax.mixers import Cut
 from decentjax.transforms import outer_step
 
 Arrays: TypeAlias = list[np.ndarray]
@@ -27,12 +28,12 @@ def size_of(likes: Iterable[Any]) -> int:
     return sum(math.prod(like.shape) * like.dtype.itemsize for like in likes)
 
 
-def _raw(array: np.ndarray) -> Any:
+def as_bytes(array: np.ndarray) -> Any:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def pack(arrays: Iterable[np.ndarray]) -> bytes:
-    return b"".join(map(_raw, arrays))
+    return b"".join(map(as_bytes, arrays))
 
 
 def unpack(data: Any, likes: Iterable[Any]) -> Arrays:
@@ -47,6 +48,20 @@ def is_finite(arrays: Iterable[np.ndarray]) -> bool:
     return all(np.isfinite(array).all() for array in arrays)
 
 
+def squared_norm(array: np.ndarray) -> float:
+    return float(np.einsum("i,i", array.reshape(-1), array.reshape(-1), dtype=np.float64))
+
+
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise RuntimeError(
+            "Islands compute their rounds on the CPU, and JAX was started without it. Add it to "
+            "the variable, as in JAX_PLATFORMS=cuda,cpu."
+        ) from None
+
+
 class Part(NamedTuple):
     """One fragment's outer parameters, and the leaves of its outer optimizer's state."""
 
@@ -57,7 +72,7 @@ class Part(NamedTuple):
     @classmethod
     def of(cls, params: Iterable[Any], optimizer: Iterable[Any]) -> "Part":
         params, optimizer = list(map(np.asarray, params)), list(map(np.asarray, optimizer))
-        return cls(params, optimizer, checksum(*map(_raw, params + optimizer)))
+        return cls(params, optimizer, checksum(*map(as_bytes, params + optimizer)))
 
 
 def state_checksum(parts: Sequence[Part]) -> str:
@@ -66,15 +81,18 @@ def state_checksum(parts: Sequence[Part]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Fragment:
-    """`like` is the parameters' shapes, with None for the leaves of other fragments."""
+    """`like` is the shapes of its pieces, in the model's tree, with None for the other leaves.
+
+    Methods take a compressor's name. `own` is the user's compressor, which may need its code.
+    """
 
     like: PyTree
-    outer: Any
-    compressor: Compressor | None
+    outer: Any = None
+    own: Compressor | None = None
 
     @classmethod
-    def all(cls, like: PyTree, labels: list[Any], count: int, *rest: Any) -> list["Fragment"]:
-        return [cls(only(like, labels, i), *rest) for i in range(count)]
+    def all(cls, like: PyTree, cut: Cut, *rest: Any) -> list["Fragment"]:
+        return [cls(cut.take(like, i), *rest) for i in range(len(cut.fragments))]
 
     @functools.cached_property
     def leaves(self) -> list[Any]:
@@ -87,12 +105,7 @@ class Fragment:
         return jax.tree.flatten(state)
 
     @functools.cached_property
-    def _coders(self) -> list["_Coder"]:
-        with self.on_host():
-            return [_coder(_Same(self.compressor), leaf) for leaf in self.leaves]
-
-    @functools.cached_property
-    def _outer_step(self) -> Any:
+    def traced_step(self) -> Any:
         """On flat lists, since a model's own pytree may be slow to rebuild."""
 
         def step(params: Arrays, optimizer: Arrays, average: Arrays) -> PyTree:
@@ -102,91 +115,67 @@ class Fragment:
         with self.on_host():
             return jax.make_jaxpr(step)(self.leaves, self._state[0], self.leaves)
 
-    @functools.cached_property
-    def delta_bytes(self) -> int:
-        return size_of(like for coder in self._coders for like in coder.payload)
-
-    @functools.cached_property
-    def state_bytes(self) -> int:
-        return size_of(self.leaves + self._state[0])
+    @property
+    def state_likes(self) -> list[Any]:
+        return self.leaves + self._state[0]
 
     @contextlib.contextmanager
     def on_host(self) -> Iterator[None]:
         x64 = any(leaf.dtype == np.float64 for leaf in self.leaves)
-        cpu = jax.local_devices(backend="cpu")[0]
-        with jax.set_mesh(None), jax.default_device(cpu), jax.enable_x64(x64):
+        with jax.set_mesh(None), jax.default_device(host_device()), jax.enable_x64(x64):
             yield
 
     def _tree(self, arrays: Arrays) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.like), arrays)
+
+    def compressor(self, name: str) -> Compressor | None:
+        return self.own if name == name_of_compressor(self.own) else compressor_named(name)
+
+    @functools.cached_property
+    def _known_coders(self) -> dict[str, list[Coder]]:
+        return {}
+
+    def _coders(self, name: str) -> list[Coder]:
+        if name not in self._known_coders:
+            with self.on_host():
+                compressor = self.compressor(name)
+                self._known_coders[name] = [coder_for(compressor, x) for x in self.leaves]
+        return self._known_coders[name]
+
+    def delta_bytes(self, name: str) -> int:
+        return size_of(like for coder in self._coders(name) for like in coder.payload)
 
     def start(self, params: Arrays) -> Part:
         with self.on_host():
             state = None if self.outer is None else self.outer.init(self._tree(params))
             return Part.of(params, jax.tree.leaves(state))
 
-    def restore(self, data: Any) -> Part:
-        arrays = unpack(data, self.leaves + self._state[0])
-        return Part.of(arrays[: len(self.leaves)], arrays[len(self.leaves) :])
-
-    def encode(self, delta: Arrays, seed: int) -> bytes:
+    def encode(self, name: str, delta: Arrays, seed: int) -> bytes:
         with self.on_host():
-            pairs = enumerate(zip(self._coders, delta, strict=True))
+            pairs = enumerate(zip(self._coders(name), delta, strict=True))
             payloads = [coder.encode(leaf, np.uint32(seed), i) for i, (coder, leaf) in pairs]
             return pack(map(np.asarray, jax.tree.leaves(payloads)))
 
-    def decode(self, data: Any) -> Arrays:
-        with self.on_host():
-            arrays = iter(unpack(data, (like for c in self._coders for like in c.payload)))
-            leaves = [c.decode([next(arrays) for _ in c.payload]) for c in self._coders]
-            return list(map(np.asarray, leaves))
+    def decode(self, name: str, data: Any) -> Iterator[np.ndarray]:
+        """A piece at a time, to spare the memory. Call it under `on_host`."""
+        coders = self._coders(name)
+        arrays = iter(unpack(data, (like for coder in coders for like in coder.payload)))
+        return (np.asarray(c.decode([next(arrays) for _ in c.payload])) for c in coders)
 
-    def step(self, part: Part, deltas: Sequence[tuple[float, Any]]) -> Part:
-        """The outer step towards the weighted mean of encoded deltas, unless it overflows."""
+    def step(self, part: Part, deltas: Sequence[tuple[float, str, Any]]) -> Part:
+        """The outer step along a sum of deltas, each a factor, a compressor's name and its bytes.
+
+        A step that overflows is left out.
+        """
         if not deltas:
             return part
-        total = math.fsum(weight for weight, _ in deltas)
         sums = [np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
         with self.on_host(), np.errstate(all="ignore"):
-            for weight, data in deltas:
-                for so_far, leaf in zip(sums, self.decode(data), strict=True):
-                    so_far += weight / total * leaf
+            for factor, name, data in deltas:
+                for so_far, leaf in zip(sums, self.decode(name, data), strict=True):
+                    so_far += factor * leaf
             for so_far, leaf in zip(sums, part.params, strict=True):
                 so_far += leaf
-            moved = evaluate(self._outer_step, *part.params, *part.optimizer, *sums)
+            moved = evaluate(self.traced_step, *part.params, *part.optimizer, *sums)
             new = Part.of(moved[: len(sums)], moved[len(sums) :])
         return new if is_finite(new.params + new.optimizer) else part
-
-
-@dataclasses.dataclass(frozen=True)
-class _Same:
-    """A key for a compressor, which may have no hash."""
-
-    compressor: Compressor | None = dataclasses.field(hash=False)
-
-
-@functools.lru_cache(maxsize=256)
-def _coder(key: _Same, like: Any) -> "_Coder":
-    return _Coder(key.compressor, like)
-
-
-class _Coder:
-    """For one shape, so that equal layers are compiled once."""
-
-    def __init__(self, compressor: Compressor | None, like: Any) -> None:
-        self.encode: Any = lambda leaf, seed, index: [leaf]
-        self.decode: Any = lambda payload: payload[0]
-        self.payload = [like]
-        if compressor is None:
-            return
-        codec = Codec(compressor, like)
-
-        def encode(leaf: Any, seed: Any, index: Any) -> PyTree:
-            return codec.encode(leaf, jax.random.fold_in(jax.random.key(seed), index))
-
-        self.payload, structure = jax.tree.flatten(jax.eval_shape(encode, like, 0, 0))
-        self.encode = jax.jit(encode)
-        self.decode = jax.jit(lambda payload: codec.decode(jax.tree.unflatten(structure, payload)))
-        # Compile now, on joining, so that no round waits for it.
-        payload = self.encode(np.zeros(like.shape, like.dtype), np.uint32(0), 0)
-        self.decode(list(map(np.asarray, jax.tree.leaves(payload))))

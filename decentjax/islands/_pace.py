@@ -1,16 +1,27 @@
 """When training hands a fragment over, and when it takes a round in. Process 0 decides for all."""
 
-import collections
+import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from decentjax.islands._health import Health
 from decentjax.islands._mailbox import Mailbox, Offer
-from decentjax.islands._outer import Arrays, is_finite
+from decentjax.islands._outer import Arrays, is_finite, squared_norm
+from decentjax.islands._policy import LAST_COMPRESSOR
+from decentjax.islands._progress import Progress, merged
+from decentjax.islands._records import Marker
 from decentjax.mixers import Period
 
 #: Training waits so many seconds for a store that fails, where it has to wait at all.
 _PATIENCE = 600.0
+#: Progress is too old to merge once the run has made so many steps without it, and two periods.
+_TOO_OLD = 1000
+#: Statistics get this share of the deltas' bytes, or this many bytes a round.
+_FOR_STATISTICS, _LEAST_FOR_STATISTICS = 1 / 8, 64
 
 
 def first_sends(every: int, count: int, delay: int | None) -> list[int]:
@@ -18,31 +29,50 @@ def first_sends(every: int, count: int, delay: int | None) -> list[int]:
     return [(end - (delay or 0) - 1) % every + 1 for end in Period(every).spread(count)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What this island was given; None where the run's plan holds."""
+
+    every: int | None
+    compressor: str | None
+    delay: int | None
+    local_weight: float | None
+
+
 class _Flight(NamedTuple):
-    round: int
     step: int
-    weight: float
+    #: None if the island has gone back to the run's model since.
+    progress: Progress | None
 
 
 class Pace:
-    """Gives orders: ["send", fragment], ["merge", fragment, keep] or ["train", steps, run's step].
+    """Gives orders, which all processes carry out. A step here is one that this island has made.
 
-    Any other step here counts those that this island has made.
+    - `["send", fragment, with statistics]`
+    - `["merge", fragment, keep]`, or `["mix", name, keep]` for statistics; then `take` has the rest
+    - `["recover"]`: the merges before it have dropped this island's progress
+    - `["train", steps, the run's step]`
     """
 
-    def __init__(self, mailbox: Mailbox, every: int, delay: int | None, warm_up: int) -> None:
+    def __init__(self, mailbox: Mailbox, choices: Choices, statistics_bytes: int) -> None:
         replica = mailbox.replica
-        self._mailbox, self._every, self._delay = mailbox, every, delay
-        self._count, self._round = len(replica.parts), replica.round
-        self._warm_at = warm_up or None
-        first = self._gap() if replica.round else min(first_sends(every, self._count, delay))
-        self._due = warm_up + first
-        #: For each fragment, the weight that no round has counted or is about to.
-        self._unsent = [0.0] * self._count
-        self._weights: list[Any] = []
+        self._mailbox, self._choices, self._statistics_bytes = mailbox, choices, statistics_bytes
+        self._count, self._round, self._health = len(replica.parts), replica.round, Health()
+        first = min(first_sends(self._every, self._count, choices.delay))
+        self._due = self._gap() if replica.round else first
+        self._progress = [Progress() for _ in replica.parts]
+        self._errors: dict[int, Arrays | None] = {}
+        #: For each fragment whose last delta left something out, that delta's marker.
+        self._owed: dict[int, Marker] = {}
         self._flights: dict[int, _Flight] = {}
-        self._step_seconds = collections.deque([0.0], 2)
-        self._shift: Arrays = []
+        self._orders: list[tuple[list[Any], Any]] = []
+        self._to_reset: list[int] = []
+        self._taken: Any = None
+
+    @property
+    def _every(self) -> int:
+        every = self._choices.every or self._mailbox.replica.position.plan["every"]
+        return max(every, self._choices.delay or 0)
 
     def _gap(self) -> int:
         """The steps from the last round to the next."""
@@ -50,87 +80,155 @@ class Pace:
         ends = [0, *Period(self._every).spread(self._count)]
         return max(ends[fragment + 1] - ends[fragment], 1)
 
-    def trained(self, weight: Any, seconds_a_step: float) -> None:
-        """A weight on a device is read only when it is needed, since that waits for its step."""
-        self._weights.append(weight)
-        self._step_seconds.append(seconds_a_step)
-        if len(self._weights) > 1000:
-            self._add_weights()
+    def resume(self, step: int, weight_a_step: float) -> None:
+        """The parameters are those of the run's `step`, which the run itself hasn't reached."""
+        steps = (step - last for last in self._mailbox.replica.position.steps)
+        self._progress = [Progress(count, count * weight_a_step) for count in steps]
 
-    def _add_weights(self) -> None:
-        weights, self._weights = list(map(float, self._weights)), []
-        if not all(0 <= weight < float("inf") for weight in weights):
-            raise ValueError(f"weight must be finite and at least 0, got one of {set(weights)}.")
-        self._unsent = [unsent + sum(weights) for unsent in self._unsent]
+    def trained(self, steps: int, weight: Any, loss: Any) -> None:
+        if self._health.trained(steps, weight, loss) > 1000:
+            self._tally()
+
+    def _tally(self) -> None:
+        new = Progress(*self._health.tally())
+        self._progress = [progress + new for progress in self._progress]
 
     def order(self, step: int) -> list[Any]:
         """What to do next after `step` steps. It waits only under a `delay`, or to finish."""
-        mailbox, waits = self._mailbox, self._mailbox.finishing
+        mailbox, waits, delay = self._mailbox, self._mailbox.finishing, self._choices.delay
         with mailbox.changed:
             self._wait(lambda: True)
-            if self._warm_at is not None and (step >= self._warm_at or waits):
-                self._warm_at = None
-                if not waits:
-                    mailbox.drop_progress()
-            mailbox.stepped = self._warm_at is None
+            mailbox.stepped = True
+            if self._orders:
+                order, self._taken = self._orders.pop(0)
+                return order
+            if self._to_reset:
+                return self._reset(self._to_reset.pop())
             for fragment, flight in self._flights.items():
-                if waits or (self._delay is not None and step >= flight.step + self._delay):
+                if waits or (delay is not None and step >= flight.step + delay):
                     self._wait(lambda: fragment in mailbox.arrivals)  # noqa: B023
                     return self._merge(fragment)
-            for fragment in mailbox.arrivals:
-                if self._delay is None or fragment not in self._flights:
+            for fragment, arrival in mailbox.arrivals.items():
+                if delay is None or fragment not in self._flights or arrival.outcome is None:
                     return self._merge(fragment)
-            self._round = max(self._round, mailbox.replica.round)
+            self._round = max(self._round if self._flights else 0, mailbox.replica.round)
             fragment = mailbox.replica.fragment_of(self._round)
-            called = mailbox.called == self._round and self._delay is None and mailbox.stepped
+            called = mailbox.called == self._round and delay is None
             # Without a delay, values that waited behind another round would only grow old.
-            free = fragment not in self._flights and (self._delay is not None or not self._flights)
+            free = fragment not in self._flights and (delay is not None or not self._flights)
             if free and (waits or called or step >= self._due):
-                self._add_weights()
-                if any(self._unsent) or not waits:
-                    return ["send", fragment]
+                self._tally()
+                if not waits or self._owed or any(progress.weight for progress in self._progress):
+                    return ["send", fragment, waits or self._round % self._sharing_period() == 0]
             return ["train", self._free_steps(step), mailbox.replica.position.step]
 
+    def _sharing_period(self) -> int:
+        """In rounds. A power of two, so that islands with other optimizers still meet."""
+        budget = max(_FOR_STATISTICS * self._mailbox.replica.message_bytes, _LEAST_FOR_STATISTICS)
+        return 2 ** math.ceil(math.log2(max(self._statistics_bytes / budget, 1)))
+
     def _free_steps(self, step: int) -> int:
-        gap = max(self._every // self._count, 1)
-        most = gap if self._delay is not None else max(gap // 4, 1)
-        self._mailbox.slack = most * min(self._step_seconds)
-        events = [self._due, self._warm_at or 0]
-        events += [flight.step + (self._delay or 0) for flight in self._flights.values()]
+        mailbox, gap, delay = self._mailbox, max(self._every // self._count, 1), self._choices.delay
+        most = gap if delay is not None else max(gap // 4, 1)
+        if not mailbox.interval:  # The first step: the rounds are to ask for this island.
+            mailbox.changed.notify_all()
+        seconds = self._health.seconds_a_step
+        mailbox.slack, mailbox.interval = most * seconds, gap * seconds
+        events = [self._due, *(flight.step + (delay or 0) for flight in self._flights.values())]
         return min([most, *(event - step for event in events if event > step)])
 
     def _merge(self, fragment: int) -> list[Any]:
-        self._add_weights()
-        arrival = self._mailbox.arrivals.pop(fragment)
-        flight = self._flights.pop(fragment, None)
-        if arrival.dropped:
-            self._unsent[fragment] = 0.0
-        elif flight is not None and not arrival.listed:
-            self._unsent[fragment] += flight.weight
-        outer = self._mailbox.replica.parts[fragment].params
-        arrival = arrival.averaged(self._unsent[fragment], outer)
-        self._shift = arrival.shift
-        return ["merge", fragment, arrival.keep]
+        self._tally()
+        replica, arrival = self._mailbox.replica, self._mailbox.arrivals[fragment]
+        flight, outcome = self._flights.pop(fragment, None), arrival.outcome
+        if flight is None or flight.progress is None:
+            arrival, outcome = arrival._replace(outcome=None), None
+        elif outcome is None or not outcome.marker["accepted"]:
+            self._progress[fragment] += flight.progress
+        progress = self._progress[fragment]
+        if outcome is not None:
+            self._health.heard(outcome.marker)
+            if not outcome.marker["accepted"]:
+                why = "The run has refused this island's progress, as far larger than its usual."
+                return self._recover(fragment, why)
+        counted = outcome.marker["steps"] if outcome else 0
+        overlap = progress.overlap(arrival, replica, fragment, counted)
+        if progress.run_steps > max(_TOO_OLD, 2 * self._every):
+            why = f"The run has made {progress.run_steps} steps without this island."
+            return self._recover(fragment, why)
+        del self._mailbox.arrivals[fragment]
+        outer, weight = replica.parts[fragment].params, self._choices.local_weight
+        keep, self._taken, error = merged(arrival, outer, overlap, weight)
+        if outcome is not None:
+            self._errors[fragment] = error
+            self._note_what_is_owed(fragment, outcome.marker, outcome.unsent is not None)
+            for name, (share, others) in outcome.statistics.items():
+                self._orders.append((["mix", name, share], others))
+        return ["merge", fragment, keep]
 
-    def take_shift(self) -> Arrays:
-        """That of the last order to merge."""
-        shift, self._shift = self._shift, []
-        return shift
+    def _note_what_is_owed(self, fragment: int, marker: Marker, is_partial: bool) -> None:
+        self._owed.pop(fragment, None)
+        can_send_all = self._choices.compressor is None or marker["accepted"] < 1
+        lacks_statistics = self._statistics_bytes and not marker["statistics"]
+        if not marker.get("is_last") and ((is_partial and can_send_all) or lacks_statistics):
+            self._owed[fragment] = marker
 
-    def send(self, fragment: int, values: Arrays, step: int, run_step: int) -> None:
+    def _recover(self, fragment: int, why: str) -> list[Any]:
+        """Drop all progress, starting with this fragment's."""
+        self._health.dropped(max(progress.steps for progress in self._progress), why)
+        self._to_reset = [other for other in range(self._count) if other != fragment]
+        return self._reset(fragment)
+
+    def _reset(self, fragment: int) -> list[Any]:
+        if self._mailbox.arrivals.pop(fragment, None) is not None:
+            self._flights.pop(fragment, None)
+        elif fragment in self._flights:
+            self._flights[fragment] = self._flights[fragment]._replace(progress=None)
+        self._progress[fragment], self._errors[fragment] = Progress(), None
+        self._owed.pop(fragment, None)
+        self._taken = self._mailbox.replica.parts[fragment].params
+        self._orders += [(["recover"], None)] * (not self._to_reset)
+        return ["merge", fragment, 0.0]
+
+    def take(self) -> Any:
+        """The arrays of the last order."""
+        taken, self._taken = self._taken, None
+        return taken
+
+    def send(
+        self, values: Arrays, statistics: dict[str, np.ndarray], step: int, run_step: int
+    ) -> None:
         if not is_finite(values):
             raise FloatingPointError(
                 f"This island's parameters are NaN or infinite after step {run_step}. They were "
                 "not sent, so the run is unharmed. Lower the learning rate, and join again."
             )
-        mailbox, weight = self._mailbox, self._unsent[fragment]
+        mailbox, fragment = self._mailbox, self._mailbox.replica.fragment_of(self._round)
+        progress, compressor = self._progress[fragment], self._choices.compressor
+        figures = self._health.figures()
+        figures["interval"] = self._gap() * self._health.step_seconds.value
+        fields: dict[str, Any] = progress.fields() | {"step": run_step, "figures": figures}
+        if mailbox.finishing:
+            fields["is_last"], compressor = True, compressor or LAST_COMPRESSOR
+            fields |= {"held_back": self._held_back(fragment)} if fragment in self._owed else {}
+        fields |= {"compressor": compressor} if compressor else {}
+        statistics = {name: x for name, x in statistics.items() if is_finite([x])}
+        values = values if progress.weight or "held_back" in fields else []
+        offer = Offer(values, self._errors.get(fragment), statistics, fields)
         with mailbox.changed:
             if fragment not in mailbox.arrivals:  # Else the round has just closed.
-                mailbox.offers[self._round] = Offer(values, weight, run_step)
+                mailbox.offers[self._round] = offer
                 mailbox.changed.notify_all()
-        self._flights[fragment], self._unsent[fragment] = _Flight(self._round, step, weight), 0.0
+        self._flights[fragment], self._progress[fragment] = _Flight(step, progress), Progress()
         self._round += 1
         self._due = step + self._gap()
+
+    def _held_back(self, fragment: int) -> dict[str, float]:
+        """The error is the part of it that the parameters haven't kept."""
+        last, error = self._owed[fragment], self._errors[fragment] or []
+        factor, share = (last[name] / last["accepted"] for name in ("factor", "share"))
+        norm = math.sqrt(sum(map(squared_norm, error))) / (1 - share) if error else 0.0
+        return {"factor": factor, "norm": min(norm, 1e300)}
 
     def catch_up(self) -> None:
         """Wait until the rounds that are closed by now have been applied."""

@@ -1,12 +1,20 @@
 """A copy of the outer state that follows the log."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from decentjax.islands._log import Log, Position
-from decentjax.islands._outer import Fragment, Part, is_finite, state_checksum
+import numpy as np
+
+from decentjax.islands._guard import Seen
+from decentjax.islands._log import Log
+from decentjax.islands._outer import Fragment, Part, size_of, squared_norm, state_checksum
+from decentjax.islands._records import Marker, Position
 from decentjax.islands._store import DamageError
+
+#: About so many entries of a delta stand for it when it is compared with others.
+_SAMPLE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +24,8 @@ class Replica:
     first: int
     position: Position
     parts: Sequence[Part]
+    #: The islands' latest mean of each vector of statistics, by its name.
+    statistics: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def fragment_of(self, round_: int) -> int:
         return (self.first + round_) % len(self.fragments)
@@ -25,32 +35,90 @@ class Replica:
         return self.position.round
 
     @property
+    def index(self) -> int:
+        """The open round's fragment."""
+        return self.fragment_of(self.round)
+
+    @property
     def fragment(self) -> Fragment:
-        return self.fragments[self.fragment_of(self.round)]
+        return self.fragments[self.index]
 
     @property
     def part(self) -> Part:
-        return self.parts[self.fragment_of(self.round)]
+        return self.parts[self.index]
 
     @property
     def checksum(self) -> str:
         return state_checksum(self.parts)
 
-    def download(self, log: Log, marker: dict[str, Any]) -> Any:
-        """The encoded delta of a marker of this round, checked. A weight of 0 has none."""
-        if not marker["weight"]:
-            return None
-        name, size = f"delta.{marker['island']}", self.fragment.delta_bytes
-        data = log.read_data(self.round, name, size, marker["checksum"])
-        if not is_finite(self.fragment.decode(data)):
-            raise DamageError(f"the delta of {marker['island']} is not finite")
-        return data
+    @property
+    def state_bytes(self) -> int:
+        return sum(size_of(fragment.state_likes) for fragment in self.fragments)
 
-    def after(self, commit: dict[str, Any], deltas: Mapping[str, Any]) -> "Replica":
-        """`deltas` are by checksum. Those that it lacks are left out."""
-        markers = [m for m in commit["markers"] if m["weight"] and m["checksum"] in deltas]
-        parts = list(self.parts)
-        parts[self.fragment_of(self.round)] = self.fragment.step(
-            self.part, [(marker["weight"], deltas[marker["checksum"]]) for marker in markers]
-        )
-        return dataclasses.replace(self, position=self.position.after(commit), parts=parts)
+    @property
+    def message_bytes(self) -> float:
+        """Of one island's delta in an average round, under the plan."""
+        name = self.position.plan["compressor"]
+        return sum(x.delta_bytes(name) for x in self.fragments) / len(self.fragments)
+
+    @property
+    def round_bytes(self) -> int:
+        return math.ceil(self.message_bytes * max(len(self.position.members), 1))
+
+    def data_bytes(self, marker: Marker) -> int:
+        """The delta, and then its vectors of statistics in the order of their names."""
+        if not marker["checksum"]:
+            return 0
+        delta = self.fragment.delta_bytes(marker["compressor"])
+        return delta + 4 * sum(marker["statistics"].values())
+
+    def download(self, log: Log, marker: Marker) -> memoryview:
+        name, size = f"delta.{marker['island']}", self.data_bytes(marker)
+        return log.read_data(self.round, name, size, marker["checksum"])
+
+    def statistics_in(self, marker: Marker, data: Any) -> dict[str, np.ndarray]:
+        start, vectors = self.fragment.delta_bytes(marker["compressor"]), {}
+        for name, length in sorted(marker["statistics"].items()):
+            vectors[name], start = np.frombuffer(data, "f4", length, start), start + 4 * length
+        return vectors
+
+    def inspect(self, marker: Marker, data: Any) -> Seen:
+        fragment, squares, samples = self.fragment, 0.0, [np.zeros(0)]
+        stride = sum(leaf.size for leaf in fragment.leaves) // _SAMPLE | 1
+        with fragment.on_host():
+            for piece in fragment.decode(marker["compressor"], data):
+                squares += squared_norm(piece)
+                samples.append(piece.reshape(-1)[::stride].copy())
+        vectors = self.statistics_in(marker, data).items()
+        totals = {name: float(abs(vector).sum(dtype=float)) for name, vector in vectors}
+        if not math.isfinite(squares + sum(totals.values())):
+            raise DamageError(f"the delta of {marker['island']} is not finite")
+        return Seen(math.sqrt(squares), np.concatenate(samples), totals)
+
+    def after(self, commit: dict[str, Any], data: Mapping[str, Any]) -> "Replica":
+        """`data` is by checksum. The deltas that it lacks are left out."""
+        markers = [marker for marker in needed(commit) if marker["checksum"] in data]
+        deltas = [(m["factor"], m["compressor"], data[m["checksum"]]) for m in markers]
+        parts, statistics = list(self.parts), dict(self.statistics)
+        parts[self.index] = self.fragment.step(self.part, deltas)
+        for name in {name for marker in markers for name in marker["statistics"]}:
+            shares = shares_in(markers, name)
+            terms = [
+                shares[m["island"]] * self.statistics_in(m, data[m["checksum"]])[name]
+                for m in markers
+                if m["island"] in shares
+            ]
+            statistics |= {name: np.sum(terms, axis=0)} if terms else {}
+        position = self.position.after(commit, self.index)
+        return Replica(self.fragments, self.first, position, parts, statistics)
+
+
+def needed(commit: dict[str, Any]) -> list[Marker]:
+    """The markers whose deltas count."""
+    return [marker for marker in commit["markers"] if marker["checksum"] and marker["factor"]]
+
+
+def shares_in(markers: Sequence[Marker], name: str) -> dict[str, float]:
+    """Each island's share in the mean of a vector of statistics."""
+    senders = [m for m in markers if name in m["statistics"] and m["share"] and "withheld" not in m]
+    return {m["island"]: m["share"] / sum(x["share"] for x in senders) for m in senders}

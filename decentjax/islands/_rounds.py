@@ -1,40 +1,44 @@
 """The thread that takes part in the rounds. It handles host arrays only."""
 
-import collections
 import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable
 from concurrent import futures
-from typing import Any
 
-import numpy as np
-
-from decentjax.islands import _snapshots as snapshots
-from decentjax.islands._ballot import Ballot, fitted_grace, logger
-from decentjax.islands._log import Entry, Listing, Log, Position, name_of
-from decentjax.islands._mailbox import Arrival, Mailbox
+from decentjax._buckets import StoreError
+from decentjax.islands._ballot import Ballot, logger
+from decentjax.islands._follower import Follower
+from decentjax.islands._keeper import Keeper, claimed
+from decentjax.islands._log import Entry, Listing, Log
+from decentjax.islands._mailbox import Mailbox
 from decentjax.islands._member import Member
-from decentjax.islands._outer import Arrays
+from decentjax.islands._policy import Policy
+from decentjax.islands._records import name_of
 from decentjax.islands._replica import Replica
-from decentjax.islands._store import DamageError, StoreError
+from decentjax.islands._store import DamageError
+from decentjax.islands._threads import in_background, quietly
 
-#: After missing more rounds of a fragment than this, its progress is too old to send.
-_MOST_MISSED = 2
-#: A store that lists less than it had may be starting up, for so many seconds.
-_STARTING = 10.0
-#: A snapshot is awaited so many seconds longer from an island that hasn't left: it may be cut off.
-_SLOW_HELP = 60.0
+#: The bounds of a grace period that is fitted to the islands.
+_LEAST_GRACE, _MOST_GRACE = 10.0, 600.0
+#: An island that leaves waits so many seconds for requests that are under way.
+_LEAVING = 10.0
 #: A store may hold the losers of a race for seconds. After so many, they look for the winner.
 _RACE = 0.15
+#: A listing stays good for so many seconds: no round that was open then can have been deleted.
+_FRESH = 1.0
+#: The longest pause between two listings.
+_LONGEST_PAUSE = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
     min_islands: int
     grace: float | None
-    local_weight: float | None
+    #: None if the plan must not depend on timing.
+    policy: Policy | None = None
+    #: Whether only the user's code can replay the rounds.
+    needs_code: bool = False
 
 
 class Rounds:
@@ -42,42 +46,50 @@ class Rounds:
 
     def __init__(self, log: Log, member: Member, replica: Replica, rules: Rules) -> None:
         self.log, self.member, self.island, self._rules = log, member, member.island, rules
-        self.mailbox, self._ballot = Mailbox(replica), Ballot(log, member.island, replica)
-        self._errors: dict[int, Arrays | None] = {}
-        self._missed: collections.Counter[int] = collections.Counter()
-        #: The seconds of work in the last rounds, and in this one.
-        self._worked, self._work = collections.deque([0.0], 2), 0.0
+        self.mailbox, self._keeper = Mailbox(replica), Keeper(log, member)
+        self._follower = Follower(log, member.island, self.mailbox, self._grace)
         self._joined = math.inf
-        #: Since when the state can't follow the log, and since when the log is behind the state.
-        self._lost_at: float | None = None
-        self._behind_at: float | None = None
-        self._unusable: set[tuple[int, float]] = set()
+        #: When this island last saw a round begin, and last did something.
+        self._opened_at = self._worked_at = time.monotonic()
         self._warned_of = -1
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._writer: threading.Thread | None = None
         self._commits: list[futures.Future[None]] = []
 
     @property
     def replica(self) -> Replica:
         return self.mailbox.replica
 
-    def start(self) -> None:
-        """Catch up with the rounds that are closed by now, and go on in the background."""
-        listing, began = self.log.listing(), time.monotonic()
-        while not self._reload(listing, 0):
-            self._want_snapshot(listing, listing.head)
-            if time.monotonic() - began > 3 * self._grace():
-                raise DamageError(f"No snapshot in {self.log.store} is whole, and no island helps.")
+    @property
+    def _ballot(self) -> Ballot:
+        return self._follower.ballot
+
+    def start(self, is_founder: bool) -> None:
+        """Catch up with the rounds that are closed by now.
+
+        The replica is the run's start if this island holds that, and otherwise has no parts.
+        """
+        listing, alone_since = self._listing(), time.monotonic()
+        is_alone = is_founder or listing.live() <= {self.island}
+        if self.replica.parts and is_alone and not (listing.snapshots or claimed(listing)):
+            self._keeper.begin(self.replica)
+        while not self.replica.parts and not self._follower.reload(listing, listing.floor):
+            self._follower.want_snapshot(listing, listing.head)
+            wanting = {entry.island for entry in listing.of("want")}
+            if listing.live() - wanting - {self.island}:
+                alone_since = time.monotonic()
+            if time.monotonic() - alone_since > 3 * self._grace():
+                raise DamageError(_no_snapshot(self.log, listing))
             time.sleep(0.2)
-            listing = self.log.listing()
-        head = self.log.listing().head
+            listing = self._listing()
+        head = self._listing().head
         while self.replica.round < head:
+            self.member.busy_since = self.member.busy_since or time.monotonic()
             if not self._look():
                 time.sleep(0.1)
         self._joined, self.mailbox.arrivals = self.replica.round, {}
-        self._missed.clear()
-        if not self.replica.round:
+        self.member.busy_since = None
+        if not self.replica.round:  # So that islands that start together are in the first round.
             self.log.write(Entry("ask", 0, self.island))
 
     def go_on(self) -> None:
@@ -88,20 +100,31 @@ class Rounds:
         with self.mailbox.changed:
             self.mailbox.changed.notify_all()
         if self._thread.is_alive():
-            self._thread.join(_STARTING)
+            self._thread.join(_LEAVING)
+        self.member.busy_since = None
+        futures.wait(self._commits, _LEAVING)
+        self._keeper.wait(None if kind == "done" else _LEAVING)
+        if self._joined < math.inf and self._follower.is_sound and self.mailbox.error is None:
+            quietly(self._leave_a_snapshot, kind)
         self.member.leave(kind, self.replica.round)
-        futures.wait(self._commits, _STARTING)
-        if self._writer is not None:
-            self._writer.join(None if kind == "done" else _STARTING)
-        if kind == "done" and not self._lost_at:
-            self._write_snapshot(self.replica, [])
+
+    def _leave_a_snapshot(self, kind: str) -> None:
+        """The last island to finish does. Any does, if readers couldn't replay its rounds."""
+        if kind != "done" and not self._rules.needs_code:
+            return
+        listing = self._listing()
+        is_last = self._rules.needs_code or listing.live() <= {self.island}
+        if is_last and max(listing.snapshots, default=-1) < self.replica.round >= listing.head:
+            self._keeper.begin(self.replica)
+            self._keeper.wait(None)
 
     def _run(self) -> None:
-        mailbox, busy_at = self.mailbox, time.monotonic()
+        mailbox, member = self.mailbox, self.member
         while not self._stop.is_set():
             try:
+                member.busy_since = member.busy_since or time.monotonic()
                 if self._look():
-                    busy_at = time.monotonic()
+                    self._worked_at = time.monotonic()
                     continue
                 if mailbox.outage is not None:
                     logger.warning("%s answers again.", self.log.store)
@@ -110,239 +133,138 @@ class Rounds:
                 if mailbox.outage is None:
                     logger.warning("%s Training goes on, and the rounds try again.", error)
                     mailbox.outage = time.monotonic(), error
-                if self._ballot.sent_at is not None:  # The others may be cut off too.
-                    self._ballot.sent_at = time.monotonic()
-                self._lost_at = self._lost_at and time.monotonic()
+                self._follower.restart_waiting()  # The others may be cut off too.
             except BaseException as error:
                 mailbox.error = error
                 self._stop.set()
-                self.member.leave("left", self.replica.round)
+                member.leave("left", self.replica.round)
+            member.busy_since = None
             with mailbox.changed:
                 mailbox.changed.notify_all()
-                unsent = self.replica.round in mailbox.offers and self._ballot.sent_at is None
-                if not self._stop.is_set() and (mailbox.outage or self._lost_at or not unsent):
-                    pause = max((time.monotonic() - busy_at) / 8, 0.02)
-                    mailbox.changed.wait(min(pause, self._grace() / 10))
+                is_stuck = mailbox.outage or not self._follower.is_sound
+                if not self._stop.is_set() and (is_stuck or not self._has_unsent_offer()):
+                    mailbox.changed.wait(self._pause())
+
+    def _has_unsent_offer(self) -> bool:
+        return self.replica.round in self.mailbox.offers and self._ballot.sent_at is None
+
+    def _pause(self) -> float:
+        """Listings cost money. So look when the next round should begin, and then ever less."""
+        intervals = [self.mailbox.interval, *self._follower.intervals]
+        interval, now = min(filter(None, intervals), default=0.0), time.monotonic()
+        is_idle = self._ballot.sent_at is None and self._follower.is_sound
+        since = max(self._worked_at, self._opened_at + 0.9 * interval * is_idle)
+        least = max(min(interval / 8, 0.6), self._follower.meter.latency.value, 0.005)
+        pause = since - now if since > now else max(least, (now - since) / 4)
+        return min(pause, self._grace() / 3, 1.0 if self.mailbox.outage else _LONGEST_PAUSE)
+
+    def _listing(self) -> Listing:
+        return self.log.listing(max(self.replica.round - 1, 0))
 
     def _look(self) -> bool:
         """Returns whether there may be more to do at once."""
-        began, listing, round_ = time.monotonic(), self.log.listing(), self.replica.round
+        is_awaited = self.island in self.replica.position.members and self._follower.is_sound
+        if is_awaited and self._has_unsent_offer() and self.mailbox.outage is None:
+            self._send()
+        began, listing, round_ = time.monotonic(), self._listing(), self.replica.round
         self.member.require_name(listing)
-        if self._is_behind(listing):
+        if self._follower.is_ahead_of(listing):
             return False
         if round_ < listing.head:
-            # Before the oldest snapshot, a commit may be one that a stalled island made anew.
-            if round_ >= min(listing.snapshots, default=0):
-                return self._follow(listing)
-            if not self._reload(listing, round_ + 1):
-                self._want_snapshot(listing, listing.head)
-            return self.replica.round > round_
-        self._serve(listing)
+            if self._follower.is_falling_behind(listing):
+                self._ask(listing)
+            self._follower.catch_up(listing, self._stop)
+            # After the round that it has just had a part in, there is nothing to look for.
+            return self.replica.round > round_ and not self._is_idle_after(round_, listing.head)
+        self._follower.at_head(listing)
+        if self._follower.is_sound:
+            self._keeper.serve(listing, self.replica)
         self.mailbox.current_at = began
-        worked = self._take_part(listing)
-        self._work += worked * (time.monotonic() - began)
-        return worked
+        return self._take_part(listing, began)
 
-    def _is_behind(self, listing: Listing) -> bool:
-        if listing.head >= self.replica.round and listing.snapshots:
-            self._behind_at = None
-            return False
-        self._behind_at = self._behind_at or time.monotonic()
-        if time.monotonic() - self._behind_at > _STARTING:
-            raise self._lost_history(f"it is at round {listing.head}")
-        return True
+    def _is_idle_after(self, round_: int, head: int) -> bool:
+        self._worked_at = time.monotonic()
+        is_member = self.island in self.replica.position.members
+        return is_member and head == round_ + 1 and not self.mailbox.finishing
 
-    def _lost_history(self, sign: str) -> RuntimeError:
-        return RuntimeError(
-            f"{self.log.store} has lost the run's history: {sign}, and this island is at round "
-            f"{self.replica.round}. Start a run in a durable store from this island's parameters."
-        )
+    def _ask(self, listing: Listing) -> None:
+        """Have the rounds wait for this island."""
+        if self.island not in (entry.island for entry in listing.of("ask")):
+            self.log.write(Entry("ask", math.ceil(self._seconds()), self.island))
 
     def _grace(self, *seconds: float) -> float:
-        given = self._rules.grace
-        return fitted_grace([self._seconds(), *seconds]) if given is None else given
+        fitted = min(max(_LEAST_GRACE, *(2 * x for x in (self._seconds(), *seconds))), _MOST_GRACE)
+        return fitted if self._rules.grace is None else self._rules.grace
 
     def _seconds(self) -> float:
-        """What this island needs to answer a call. The lesser of two, so a stall doesn't count."""
-        return min(self._worked) + self.mailbox.slack
+        """What this island needs to answer a call."""
+        return self._follower.meter.seconds(self.replica.round_bytes) + self.mailbox.slack
 
-    def _take_part(self, listing: Listing) -> bool:
-        mailbox, ballot, round_ = self.mailbox, self._ballot, self.replica.round
-        offer = mailbox.offers.get(round_)
-        if offer is None:
-            if ballot.entries(listing):
-                mailbox.called = round_
-            known = [*self.replica.position.members, *(e.island for e in listing.of("ask"))]
-            if mailbox.stepped and self.island not in known:
-                self.log.write(Entry("ask", math.ceil(self._seconds()), self.island))
-                mailbox.stepped = False
+    def _send(self) -> None:
+        if self.mailbox.called != self.replica.round:
+            self._opened_at = time.monotonic()
+        self._ballot.send(self.mailbox.offers[self.replica.round], self._seconds())
+        self._worked_at = time.monotonic()
+
+    def _take_part(self, listing: Listing, listed_at: float) -> bool:
+        ballot, round_ = self._ballot, self.replica.round
+        if round_ not in self.mailbox.offers:
+            self._stand_by(listing)
             return False
         if ballot.sent_at is None:
-            errors = self._errors.get(self.replica.fragment_of(round_))
-            ballot.send(offer, errors, self._seconds())
+            self._send()
             return True
-        if ballot.collect(listing):
-            return True
-        awaited = ballot.awaited(listing)
-        late = time.monotonic() - ballot.sent_at > self._grace(*awaited.values())
-        there = {name_of(island) for island, marker in ballot.markers.items() if marker}
-        done = (e for e in listing.members().values() if e.kind == "done")
-        there |= {name_of(entry.island) for entry in done if entry.number >= self._joined}
-        few = len(there) < self._rules.min_islands
-        if few and late and self._warned_of != round_:
-            self._warned_of = round_
-            verb = "closes all the same, to finish" if mailbox.finishing else "waits"
-            message = "Round %d has %d of min_islands=%d, and %s."
-            logger.warning(message, round_, len(there), self._rules.min_islands, verb)
-        if (few and not (late and mailbox.finishing)) or (awaited and not late):
-            return False
+        ballot.collect(listing)
         if ballot.closing is None:
-            ballot.closing = _in_background(ballot.commit(listing))
+            if not self._may_close(listing, listed_at):
+                return False
+            ballot.closing = in_background(ballot.commit(listing, self._rules.policy))
             self._commits = [ballot.closing, *(c for c in self._commits if not c.done())]
-        if futures.wait([ballot.closing], _RACE).done:
+        if futures.wait([ballot.closing], _RACE + 3 * self._follower.meter.latency.value).done:
             closing, ballot.closing = ballot.closing, None
             closing.result()
+            if time.monotonic() - listed_at < _FRESH and self._follower.follow(listing):
+                return not self._is_idle_after(round_, round_ + 1)
         return True
 
-    def _follow(self, listing: Listing) -> bool:
-        """Apply a commit. If that can't be done right, first hope for another island's snapshot."""
-        replica, deltas, began = self.replica, self._ballot.deltas, time.monotonic()
-        commit: dict[str, Any] = {"markers": [], "checksum": ""}
-        faults = []
-        if self._lost_at is not None and self._reload(listing, replica.round + 1):
-            return True
-        try:
-            commit = self.log.read(Entry("commit", replica.round))
-        except DamageError as error:
-            faults.append(str(error))
-        else:
-            chain = commit["previous"], replica.position.previous
-            if all(chain) and chain[0] != chain[1]:
-                raise self._lost_history("its rounds are others now")
-            if commit["base"] != replica.checksum:
-                faults.append("the outer state here differs from the others'")
-        for marker in commit["markers"]:
-            try:
-                if marker["checksum"] not in deltas:
-                    deltas[marker["checksum"]] = replica.download(self.log, marker)
-            except DamageError as error:
-                faults.append(str(error))
-        if faults:
-            self._want_snapshot(listing, replica.round + 1)
-            if self._lost_at is None:
-                self._lost_at = time.monotonic()
-                logger.warning("Round %d: %s. Asking for a snapshot.", replica.round, faults[0])
-            if self._help_may_come(listing, began - self._lost_at):
-                return False
-            logger.warning("Round %d: %s, and no snapshot came.", replica.round, faults[0])
-        else:
-            self._lost_at = None
-        spent = self._ballot.spent
-        self._arrive(commit, replica.after(commit, deltas))
-        self._worked.append(self._work + time.monotonic() - began)
-        self._work = 0.0
-        self.log.delete(spent)
-        return True
-
-    def _help_may_come(self, listing: Listing, waited: float) -> bool:
-        overdue = waited - 3 * self._grace(*self.replica.position.members.values())
-        lost = {self.island, *(entry.island for entry in listing.of("want"))}
-        others = {entry.island for entry in listing.members().values() if entry.kind == "alive"}
-        return overdue < (_SLOW_HELP if others - lost else 0)
-
-    def _arrive(self, commit: dict[str, Any], new: Replica) -> None:
-        old, mailbox, weight = self.replica, self.mailbox, self._rules.local_weight
-        index, listed = old.fragment_of(old.round), self.island in new.position.members
-        params = new.parts[index].params
-        self._missed[index] = 0 if listed else self._missed[index] + 1
-        if self._missed[index] > _MOST_MISSED:
-            arrival, self._errors[index] = Arrival(old.round, 0.0, params, dropped=True), None
-        elif not listed and (missed := sum(m["weight"] for m in commit["markers"])):
-            arrival = Arrival(old.round, 1.0, list(map(np.zeros_like, params)), missed=missed)
-        elif listed and weight is not None:
-            arrival = Arrival(old.round, weight, [(1 - weight) * z for z in params], True)
-        else:
-            # The steps since the offer stay in the parameters, to be measured from the new ones.
-            counted = listed and mailbox.offers[old.round].weight
-            before = mailbox.offers[old.round].values if counted else old.part.params
-            shift = [z - x for z, x in zip(params, before, strict=True)]
-            arrival = Arrival(old.round, 1.0, shift, listed)
-        if listed:
-            self._errors[index] = self._ballot.error
-        self._ballot = Ballot(self.log, self.island, new)
-        with mailbox.changed:
-            mailbox.post(index, arrival)
-            mailbox.advance(new)
-        names = ", ".join(map(name_of, new.position.members))
-        details = {"round": old.round, "state": new.checksum, "markers": commit["markers"]}
-        logger.info("Round %d: %s.", old.round, names, extra=details)
-
-    def _reload(self, listing: Listing, least: int) -> bool:
-        """Take the newest whole snapshot from round `least` on, and drop this island's progress."""
-        for entry in reversed(listing.of("snapshot")):
-            version = entry.number, listing.times[entry]
-            if entry.number < least or version in self._unusable:
-                continue
-            reading = Entry("reading", entry.number, self.island)
-            self.log.write(reading)
-            try:
-                position, parts = snapshots.read(self.log, entry.number, self.replica.fragments)
-            except DamageError as error:
-                logger.warning("The snapshot of round %d is unusable: %s.", entry.number, error)
-                self._unusable.add(version)
-                continue
-            self._take(position, parts)
-            return True
-        return False
-
-    def _take(self, position: Position, parts: Any) -> None:
-        new = dataclasses.replace(self.replica, position=position, parts=parts)
-        self._ballot, self._errors, self._lost_at = Ballot(self.log, self.island, new), {}, None
-        with self.mailbox.changed:
-            self.mailbox.advance(new)
-            self.mailbox.offers.clear()
-            self.mailbox.drop_progress()
-
-    def _want_snapshot(self, listing: Listing, round_: int) -> None:
-        if Entry("want", round_, self.island) not in listing:
-            self.log.write(Entry("want", round_, self.island))
-
-    def _serve(self, listing: Listing) -> None:
-        """Write a snapshot if one is due or wanted, and no other island has claimed that."""
-        replica, round_ = self.replica, self.replica.round
-        self.log.delete(e for e in listing.of("reading", "want") if e.island == self.island)
-        if self._lost_at is not None or (self._writer is not None and self._writer.is_alive()):
+    def _stand_by(self, listing: Listing) -> None:
+        mailbox, round_ = self.mailbox, self.replica.round
+        if self._ballot.entries(listing) and mailbox.called != round_:
+            mailbox.called, self._opened_at = round_, time.monotonic()
+        if self.island in self.replica.position.members:
             return
-        last = listing.of("snapshot", "claim")[-1].number
-        due = round_ - last >= snapshots.period(replica.fragments, len(replica.position.members))
-        wants = [entry for entry in listing.of("want") if entry.island != self.island]
-        if (due or wants) and last < round_:
-            self._writer = threading.Thread(
-                target=self._write_snapshot, args=[replica, wants], daemon=True
-            )
-            self._writer.start()
+        if mailbox.stepped:
+            self._ask(listing)
+            mailbox.stepped = False
+        elif round_ and not mailbox.interval:  # It has caught up, but may compile for minutes.
+            self.log.delete(entry for entry in listing.of("ask") if entry.island == self.island)
 
-    def _write_snapshot(self, replica: Replica, wants: list[Entry]) -> None:
-        claimed = False
-        try:
-            if claimed := self.log.create(Entry("claim", replica.round)):
-                self.log.delete(wants)
-                snapshots.write(self.log, self.island, replica.position, replica.parts)
-                snapshots.trim(self.log, self.log.listing())
-        except StoreError as error:
-            if claimed:
-                logger.warning("The snapshot of round %d was not stored. %s", replica.round, error)
+    def _may_close(self, listing: Listing, listed_at: float) -> bool:
+        ballot, least, finishing = self._ballot, self._rules.min_islands, self.mailbox.finishing
+        awaited = ballot.awaited(listing)
+        # Deltas may have taken long to download, and others may have come meanwhile.
+        late = ballot.is_late(
+            listing, self._grace(*awaited.values()) + time.monotonic() - listed_at
+        )
+        there = {name_of(island) for island, marker in ballot.markers.items() if marker}
+        done = (entry for entry in listing.members().values() if entry.kind == "done")
+        there |= {name_of(entry.island) for entry in done if entry.number >= self._joined}
+        if len(there) >= least:
+            return late or not awaited
+        if late and self._warned_of != self.replica.round:
+            self._warned_of = self.replica.round
+            verb = "closes all the same, to finish" if finishing else "waits"
+            message = "Round %d has %d of min_islands=%d, and %s."
+            logger.warning(message, self.replica.round, len(there), least, verb)
+        return late and finishing
 
 
-def _in_background(work: Callable[[], Any]) -> futures.Future[None]:
-    """An executor would refuse work once the main thread has ended, though others still train."""
-    future: futures.Future[None] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+def _no_snapshot(log: Log, listing: Listing) -> str:
+    if listing.snapshots:
+        return (
+            f"No snapshot in {log.store} that the run can go on from is whole, and no island helps."
+        )
+    return (
+        f"The first island of the run in {log.store} ended before it had stored the starting "
+        "weights. Join with those same weights, or use another store."
+    )

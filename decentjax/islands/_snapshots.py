@@ -1,80 +1,83 @@
-"""Whole outer states in the store, and the deletion of what they make needless."""
+"""Whole outer states in the store: their objects, and reading them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
-from decentjax.islands._log import Entry, Listing, Log, Position
-from decentjax.islands._outer import Fragment, Part, pack
+import numpy as np
+
+from decentjax.islands._log import Entry, Log
+from decentjax.islands._meter import Meter
+from decentjax.islands._outer import Part, as_bytes, size_of, unpack
+from decentjax.islands._records import Position
+from decentjax.islands._replica import Replica
 from decentjax.islands._store import DamageError
 
-#: So many snapshots stay, with the rounds since. An island that is reading may hold more.
-_KEPT, _MOST_KEPT = 2, 6
-#: So many commits stay in any case, for `status`.
-RECENT = 32
-#: The record of an island that has not written for so many seconds is deleted.
-_FORGOTTEN = 86400
+#: A snapshot is cut into about so many objects, of a size within these bounds. A round then never
+#: waits long behind one, and a failed transfer loses little.
+_OBJECTS, _LEAST_BYTES, _MOST_BYTES = 32, 2**16, 2**24
 
 
-def period(fragments: Sequence[Fragment], islands: int) -> int:
-    """The rounds between snapshots: until replaying them costs twice as much as a snapshot."""
-    deltas = max(islands, 1) * sum(fragment.delta_bytes for fragment in fragments)
-    cycles = 2 * sum(fragment.state_bytes for fragment in fragments) // max(deltas, 1)
-    return len(fragments) * min(max(cycles, 4), 32)
+def chunks(replica: Replica) -> Iterator[bytes]:
+    """Each fragment's parameters and outer optimizer, and then the statistics, as one stream.
+
+    It lets go of each array once that is out, since the rounds replace them meanwhile.
+    """
+    size = int(np.clip(replica.state_bytes // _OBJECTS, _LEAST_BYTES, _MOST_BYTES))
+    arrays = [array for part in replica.parts for array in part.params + part.optimizer]
+    arrays += [vector for _, vector in sorted(replica.statistics.items())]
+
+    def stream() -> Iterator[bytes]:
+        chunk = bytearray()
+        while arrays:
+            rest = as_bytes(arrays.pop(0))
+            while len(chunk) + len(rest) >= size:
+                room = size - len(chunk)
+                yield b"".join([chunk, rest[:room]])
+                chunk, rest = bytearray(), rest[room:]
+            chunk += memoryview(rest)
+        if chunk:
+            yield bytes(chunk)
+
+    return stream()
 
 
-def write(log: Log, island: str, position: Position, parts: Sequence[Part]) -> None:
-    """The entry comes last. The first snapshot is a run's start, so it is never replaced."""
-    sizes = [sum(array.nbytes for array in part.params + part.optimizer) for part in parts]
-    checksums = [
-        log.write_data(position.round, f"state.{i}.{island}", pack(part.params + part.optimizer))
-        for i, part in enumerate(parts)
-    ]
-    (log.write if position.round else log.create)(
-        Entry("snapshot", position.round),
-        position=position._asdict(),
-        island=island,
-        checksums=checksums,
-        sizes=sizes,
-    )
+def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Replica:
+    """`like` has the fragments. A reader that lacks the outer optimizer skips its state."""
+    record, sizes = log.read(Entry("snapshot", round_)), log.run["outer"]["state_bytes"]
+    lengths = dict(sorted(record["statistics"].items()))
+    if sum(record["sizes"]) != sum(sizes) + 4 * sum(lengths.values()):
+        raise DamageError(f"the snapshot of round {round_} is of another model")
+
+    def download() -> Iterator[memoryview]:
+        for i, (size, digest) in enumerate(zip(record["sizes"], record["checksums"], strict=True)):
+            with meter.transfer("down", size) if meter else contextlib.nullcontext():
+                data = log.read_data(round_, f"state.{i}.{record['island']}", size, digest)
+            yield data
+
+    stream, parts = _Stream(download()), []
+    for fragment, size in zip(like.fragments, sizes, strict=True):
+        arrays = [stream.take(leaf) for leaf in fragment.state_likes]
+        stream.read(size - size_of(fragment.state_likes))
+        parts.append(Part.of(arrays[: len(fragment.leaves)], arrays[len(fragment.leaves) :]))
+    vectors = {name: stream.take(np.empty(length, "f4")) for name, length in lengths.items()}
+    position = Position(*(record["position"][field] for field in Position._fields))
+    return dataclasses.replace(like, position=position, parts=parts, statistics=vectors)
 
 
-def read(log: Log, round_: int, fragments: Sequence[Fragment]) -> tuple[Position, list[Part]]:
-    record, parts = log.read(Entry("snapshot", round_)), []
-    if not len(record["sizes"]) == len(record["checksums"]) == len(fragments):
-        raise DamageError(f"the snapshot of round {round_} has other fragments")
-    for i, (fragment, size) in enumerate(zip(fragments, record["sizes"], strict=True)):
-        if not isinstance(size, int) or size < fragment.state_bytes:
-            raise DamageError(f"the snapshot of round {round_} is of another model")
-        name = f"state.{i}.{record['island']}"
-        parts.append(fragment.restore(log.read_data(round_, name, size, record["checksums"][i])))
-    return Position(*(record["position"][field] for field in Position._fields)), parts
+class _Stream:
+    def __init__(self, objects: Iterator[memoryview]) -> None:
+        self._objects, self._rest = objects, memoryview(b"")
 
+    def read(self, size: int) -> bytearray:
+        data, filled = bytearray(size), 0
+        while filled < size:
+            rest = self._rest or next(self._objects)
+            count = min(size - filled, len(rest))
+            data[filled : filled + count] = rest[:count]
+            self._rest, filled = rest[count:], filled + count
+        return data
 
-def newest_first(
-    log: Log, rounds: Sequence[int], fragments: Sequence[Fragment], warn: Callable[[str], Any]
-) -> Iterator[tuple[Position, list[Part]]]:
-    """Those of `rounds` that are whole."""
-    for round_ in sorted(rounds, reverse=True):
-        try:
-            yield read(log, round_, fragments)
-        except DamageError as error:
-            warn(f"The snapshot of round {round_} in {log.store} is unusable: {error}.")
-
-
-def trim(log: Log, listing: Listing) -> None:
-    """Snapshots go first, so that whoever finds one also finds the rounds after it."""
-    rounds = listing.snapshots[-_MOST_KEPT:]
-    held = [entry.number for entry in listing.of("reading") if entry.number >= rounds[0]]
-    oldest = min([rounds[-_KEPT:][0], *held])
-    oldest = max(round_ for round_ in rounds if round_ <= oldest)
-    for kinds in (["snapshot"], ["marker", "claim", "want", "reading"]):
-        log.delete(entry for entry in listing.of(*kinds) if entry.number < oldest)
-    log.delete(entry for entry in listing.of("commit")[:-RECENT] if entry.number < oldest)
-    log.delete_data_before(oldest)
-    now, current = max(listing.times.values()), set(listing.members().values())
-    log.delete(
-        entry
-        for entry in listing.of("alive", "done", "left", "probe")
-        if now - listing.times[entry] > _FORGOTTEN
-        or (entry.kind != "probe" and entry not in current)
-    )
+    def take(self, like: Any) -> np.ndarray:
+        return unpack(self.read(size_of([like])), [like])[0]

@@ -2,15 +2,12 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from decentjax._checks import integer
 from decentjax._trees import PyTree, Together, wide_zeros
 from decentjax.compression import Compressor
 from decentjax.mixers._mixer import Mixer, Route, Traits, checked_mixer
@@ -48,29 +45,6 @@ def merged(tree: PyTree, labels: list[Hashable], parts: Mapping[Any, PyTree]) ->
     return jax.tree.unflatten(
         structure, [next(new[label]) if label in new else x for x, label in pairs]
     )
-
-
-class Fragments:
-    """A cut of the parameters' leaves: into so many parts of about equal size, or by labels."""
-
-    def __init__(self, fragments: Any) -> None:
-        is_labels = callable(fragments) or not jax.tree_util.all_leaves([fragments])
-        self._labels = fragments if is_labels else None
-        self._count = None if is_labels else integer("fragments", fragments)
-
-    def of(self, params: PyTree) -> tuple[list[Any], int]:
-        """Each leaf's fragment, from 0, and how many there are."""
-        if self._count is None:
-            labels = label_leaves(self._labels, params)
-            names = sorted(set(labels or jax.tree.leaves(self._labels)))  # type: ignore[type-var]
-            return [names.index(label) for label in labels], len(names)
-        sizes = [math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(params)]
-        # The largest first, each to the smallest fragment. So equal layers are dealt out in turn.
-        filled, fragments = [0] * self._count, [0] * len(sizes)
-        for leaf in sorted(range(len(sizes)), key=lambda leaf: -sizes[leaf]):
-            fragments[leaf] = filled.index(min(filled))
-            filled[fragments[leaf]] += sizes[leaf]
-        return fragments, self._count
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -21,6 +21,7 @@ from decentjax.ordering import Sorter
 from decentjax.training import _hooks as hooks
 from decentjax.training import _resume as resume
 from decentjax.training._batches import Batches
+from decentjax.training._island import Finishing, Joining
 from decentjax.training._loop import Hook, Length, Loop
 from decentjax.training._model import placed, split
 from decentjax.training._step import Step, check_arguments
@@ -132,8 +133,9 @@ def fit(
         model in evaluation mode), and returns a dict of numbers for the history.
       callback: then gets the epoch (from 1) or the step, and the entry, in every process. Either
         may raise `StopTraining`.
-      island: join its run, share the trained leaves, and finish. `steps` and optax's schedules
-        follow the run's step. The order of arrays and the keys differ from other islands'.
+      island: join its run, train with it, and finish. `steps` and all schedules follow the run's
+        step. The result, and what `evaluate` gets, is the run's model. The order of arrays and
+        the keys differ from other islands'. On SIGTERM, `fit` hands in what it has trained.
       overlap: as for `Trainer`.
 
     Returns:
@@ -184,7 +186,7 @@ def _checked(given: Any) -> Any:
     if not isinstance(given.batch_size, Damper):
         given.batch_size = integer("batch_size", given.batch_size)
     if not isinstance(given.island, Island | None):
-        raise TypeError("island must be a dj.Island, as in dj.Island(store, every=100).")
+        raise TypeError("island must be a dj.Island, as in dj.Island(store).")
     given.seed, given.keep = integer("seed", given.seed, 0), integer("keep", given.keep)
     if given.workers is None and given.shards is not None:
         given.workers = len(given.shards) * (jax.process_count() if given.local_data else 1)
@@ -232,12 +234,16 @@ def _checkpoints(given: Any, loop: Loop) -> FitCheckpoints | None:
 
 
 def _hooks(given: Any, checkpoints: FitCheckpoints | None) -> Iterator[Hook]:
-    if given.island is not None:
-        yield hooks.Joining(given.island, given.seed)
+    joining = None if given.island is None else Joining(given.island, given.seed)
+    if joining is not None:
+        yield joining
     yield hooks.Advice()
     yield hooks.Logging(given.log_every)
     yield hooks.Callbacks(given.evaluate, given.callback)
+    if joining is not None:
+        yield Finishing(joining)
     yield hooks.Progress(given.progress)
-    if checkpoints is not None:
+    if checkpoints is not None or joining is not None:
         yield hooks.Sigterm()
+    if checkpoints is not None:
         yield hooks.Saving(given.checkpoint_every, checkpoints)

@@ -13,13 +13,10 @@ from decentjax._checks import warn
 from decentjax._progress import progress_bar
 from decentjax.checkpoint import FitCheckpoints
 from decentjax.cluster import SigtermNotice, from_processes_of
-from decentjax.islands import Island
 from decentjax.training._history import Record
 from decentjax.training._loop import Hook, Loop
 from decentjax.training._resume import stored
 from decentjax.training._stretch import NEVER
-from decentjax.transforms import with_schedules_advanced
-from decentjax.workers import keys_for
 
 #: The workers are far apart past this share of the parameters' norm.
 _FAR_APART = 0.1
@@ -38,55 +35,6 @@ class StopTraining(Exception):
     >>> dj.fit(losses, 0.0, tx, np.ones(2), steps=99, callback=stop, **options).history["steps"][-1]
     np.int64(6)
     """
-
-
-@dataclasses.dataclass
-class Joining(Hook):
-    """Joins an island's run, keeps up with it, and finishes unless there was an error."""
-
-    island: Island
-    seed: int
-
-    @contextlib.contextmanager
-    def active(self, loop: Loop) -> Iterator[None]:
-        island = self.island
-        loop.run = loop.run._replace(state=island.join(loop.run.state))
-        with island:
-            if loop.length.unit == "steps":  # A run of epochs keeps its own count of steps.
-                island.steps = max(island.steps, loop.step)
-            if loop.source in ("", "resume_from"):  # A checkpoint has this island's own order.
-                loop.new_order(keys_for(loop.workers, self.seed, island.seed))
-            if self._catch_up(loop, spare=0):
-                loop.source = f"The run in {island.store}"
-            yield
-            loop.run = loop.run._replace(state=island.finish(loop.run.state))
-
-    def steps_until_due(self, loop: Loop) -> int:
-        self._catch_up(loop, spare=1)
-        self._before = self._steps_and_weight(loop)
-        return self.island.steps_until_due
-
-    def after(self, loop: Loop) -> None:
-        steps, weight = self._steps_and_weight(loop) - self._before
-        loop.run = loop.run._replace(state=self.island.advance(loop.run.state, int(steps), weight))
-
-    def _catch_up(self, loop: Loop, spare: int) -> bool:
-        """Take the step and the schedules to the run's step, or to `spare` before the last."""
-        steps = min(self.island.steps, loop.length.total - spare) - loop.step
-        if loop.length.unit != "steps" or steps <= 0:
-            return False
-        state = loop.run.state
-        with jax.set_mesh(None):
-            optimizer = with_schedules_advanced(state["optimizer"], steps)
-            state = state | {"optimizer": optimizer, "step": state["step"] + steps}
-        loop.go_on_from(loop.run._replace(state=state))
-        return True
-
-    def _steps_and_weight(self, loop: Loop) -> np.ndarray:
-        """The steps so far, and the tokens or examples since the history's last entry."""
-        weight, sums = loop.history.examples - loop.history.dropped, loop.run.tally.sums
-        weight = loop.workers.gather(sums)[:, 0].sum(dtype=float) if sums.size else weight
-        return np.array([loop.step, weight], float)
 
 
 @dataclasses.dataclass

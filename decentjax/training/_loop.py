@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -96,6 +96,9 @@ class Loop:
         self.epoch_over = self.has_new_entry = False
         #: Whether to end before the run's length, and whether to cut a loader's stretch short.
         self.is_stopped, self.is_interrupted = False, lambda: False
+        #: For an island: what a checkpoint says of it, and what gives a state the run's model.
+        self.island: dict[str, Any] = {}
+        self.shared: Callable[[State], State] = lambda state: state
         self._steps_a_stretch = _FEW_STEPS if self._loops else 1
 
     @property
@@ -158,7 +161,7 @@ class Loop:
         """The whole parameters and the model's state, with the axis types of the loss."""
         is_explicit = getattr(self.run.tally.outline, "is_explicit", True)
         workers = self._users_workers if is_explicit else self.workers
-        return averaged(self.run.state, workers, self.is_over)
+        return averaged(self.shared(self.run.state), workers, self.is_over)
 
     def _per_worker(self) -> Run:
         return self.run._replace(state=per_worker(self.run.state))

@@ -30,6 +30,7 @@ def stored(loop: Loop, identity: dict[str, Any]) -> tuple[dict[str, Any], Any, A
     """The state, the metadata, and the position of this process's loader."""
     progress = {"counts": loop.history.counts(), "sums": loop.workers.gather(loop.run.tally.sums)}
     metadata = {"history": loop.history.records, "run": identity, "progress": progress}
+    metadata |= {"island": dict(loop.island)} if loop.island else {}
     return _parts(loop.run), metadata, loop.feed.position if loop.is_stream else None
 
 
@@ -64,6 +65,7 @@ def _go_on(loop: Loop, found: Restored, is_same: bool, resize: bool, is_in_memor
     parts, progress, n = found.state, found.metadata["progress"], loop.workers.size
     epoch, sums = parts["epoch"], np.array(progress["sums"])
     loop.history = History(list(found.metadata["history"]), **progress["counts"])
+    loop.island = dict(found.metadata.get("island", {}))
     if not is_same:
         loop.history.carry(found.saved_workers, float(sums[:, :1].sum()))
         epoch, sums = _parts(loop.run)["epoch"], sums[:1, :0]

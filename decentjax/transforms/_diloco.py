@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
+import jax
 import optax
 
 from decentjax import mixers
 from decentjax._trees import PyTree, widen
 from decentjax.collectives import WORKERS, AxisName
 from decentjax.compression import Compressor, block_top_k, checked_compressor
-from decentjax.mixers import Fragments, Mixer, Period, Round, merged, only, setting
+from decentjax.mixers import Cut, Fragments, Mixer, Period, Round, setting
 from decentjax.topology import Topology
 from decentjax.transforms._local import (
     OuterLoop,
@@ -19,6 +20,24 @@ from decentjax.transforms._local import (
     require_stable_outer,
 )
 from decentjax.transforms._transformation import Optimizer, Transformation, checked_optimizer
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CutLeaves:
+    """The fragments' states, if some leaves are cut. Otherwise they are a plain list.
+
+    A stored run whose leaves were all whole goes on that way, so this knows that state's shapes.
+    """
+
+    states: list[OuterState]
+    whole_leaves: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    whole_structure: Any = dataclasses.field(metadata={"static": True})
+    is_box = True
+
+    @property
+    def uncut_shapes(self) -> PyTree:
+        return jax.tree.unflatten(self.whole_structure, self.whole_leaves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +55,34 @@ class _Streaming:
     def period(self) -> Period:
         return self.loop.period
 
-    def _loops(self, params: PyTree) -> tuple[list[Any], list[OuterLoop]]:
-        (labels, count), period = self.fragments.of(params), self.loop.period
-        periods = (dataclasses.replace(period, offset=x) for x in period.spread(count))
-        return labels, [dataclasses.replace(self.loop, period=period) for period in periods]
+    def _loops(self, cut: Cut) -> list[OuterLoop]:
+        offsets = self.period.spread(len(cut.fragments))
+        periods = (dataclasses.replace(self.period, offset=offset) for offset in offsets)
+        return [dataclasses.replace(self.loop, period=period) for period in periods]
 
-    def init(self, params: PyTree) -> list[OuterState]:
-        labels, loops = self._loops(params)
-        return [loop.init(only(params, labels, i)) for i, loop in enumerate(loops)]
+    def init(self, params: PyTree) -> list[OuterState] | CutLeaves:
+        def states(cut: Cut) -> list[OuterState]:
+            return [loop.init(cut.take(params, i)) for i, loop in enumerate(self._loops(cut))]
+
+        if (cut := self.fragments.of(params)).keeps_leaves_whole:
+            return states(cut)
+        whole = jax.eval_shape(lambda: states(self.fragments.of_whole_leaves(params)))
+        leaves, structure = jax.tree.flatten(whole)
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        return CutLeaves(states(cut), shapes, structure)
 
     def update(
-        self, local: PyTree, states: Any, params: PyTree, round_: Round
+        self, local: PyTree, state: Any, params: PyTree, round_: Round
     ) -> tuple[PyTree, Any]:
-        (labels, loops), parts, states = self._loops(params), {}, list(states)
-        for i, loop in enumerate(loops):
-            own_local, own_params = (only(tree, labels, i) for tree in (local, params))
-            parts[i], states[i] = loop.update(own_local, states[i], own_params, round_)
-        return merged(widen(local), labels, parts), states
+        is_cut = isinstance(state, CutLeaves)
+        cut = self.fragments.of(params) if is_cut else self.fragments.of_whole_leaves(params)
+        parts, states = [], list(state.states if is_cut else state)
+        for i, loop in enumerate(self._loops(cut)):
+            own_local, own_params = (cut.take(tree, i) for tree in (local, params))
+            part, states[i] = loop.update(own_local, states[i], own_params, round_)
+            parts.append(part)
+        new = dataclasses.replace(state, states=states) if is_cut else states
+        return cut.merged(widen(local), parts), new
 
 
 def streaming_diloco(
@@ -81,8 +111,9 @@ def streaming_diloco(
       optimizer: makes the local steps.
       every: the period of each fragment.
       outer: an optax optimizer. Each fragment has its own state of it.
-      fragments: how many, of whole leaves and about equal size. Or a label for each leaf, as a
-        prefix of the parameters or a function of them; they then take turns in the labels' order.
+      fragments: how many, of about equal size. Where whole leaves would be uneven, large ones are
+        cut along their first axis. Or a label for each leaf, as a prefix of the parameters or a
+        function of them; they then take turns in the labels' order.
       delay: the steps that an exchange takes, at most `every`.
       local_weight: merge by `x = local_weight x + (1 - local_weight) z` instead, as torchft does.
         At 0 a worker loses the last `delay` steps of each fragment.

@@ -24,8 +24,14 @@ _OWN_ROLES = {
     "ScaleBySM3State": {"mu": SECOND_MOMENT},
     "SophiaState": {"nu": WHOLE},
 }
+#: What islands do with other fields. A copy of the parameters moves when they do, a momentum is
+#: cleared after a divergence, and the count that corrects a second moment's bias is shared with it.
+COPY, MOMENTUM, COUNT = "copy", "momentum", "count"
+_ISLANDS_ROLES = dict.fromkeys(("z", "x0", "params0", "init_params", "init_particles"), COPY)
+_ISLANDS_ROLES |= dict.fromkeys(("mu", "trace", "exp_avg"), MOMENTUM)
 #: An optimizer with one of these fields makes updates that don't depend on the gradient's scale.
 _NORMALISING = ("mu", "nu", "v", "e_g", "step_sizes", "sum_of_squares")
+_SCHEDULES = ("ScaleByScheduleState", "WrappedScheduleState")
 
 
 def _is_named_tuple(node: Any) -> bool:
@@ -44,16 +50,27 @@ def roles_of_fields(node: Any) -> dict[str, str]:
     return {field: roles[field] for field in getattr(node, "_fields", ()) if field in roles}
 
 
-def roles_of_leaves(state: PyTree) -> list[str | None]:
-    """For each leaf of `state`, its role if workers must share it."""
+def _roles_between_islands(node: Any) -> dict[str, str]:
+    roles = roles_of_fields(node)
+    if not _is_of_optax(node):
+        return roles
+    count = {"count": COUNT} if SECOND_MOMENT in roles.values() else {}
+    return _ISLANDS_ROLES | count | {field: role for field, role in roles.items() if role != WHOLE}
+
+
+def roles_of_leaves(state: PyTree, between_islands: bool = False) -> list[str | None]:
+    """For each leaf of `state`, its role, if it has one."""
     roles: list[str | None] = []
     for node in jax.tree.leaves(state, is_leaf=_is_named_tuple):
         if not _is_named_tuple(node):
             roles.append(None)
             continue
+        table = _roles_between_islands(node) if between_islands else roles_of_fields(node)
         for field, part in node._asdict().items():
-            role = roles_of_fields(node).get(field)
-            roles += [role] * len(jax.tree.leaves(part)) if role else roles_of_leaves(part)
+            if role := table.get(field):
+                roles += [role] * len(jax.tree.leaves(part))
+            else:
+                roles += roles_of_leaves(part, between_islands)
     return roles
 
 
@@ -98,11 +115,16 @@ def injected_numbers(state: PyTree) -> Iterator[tuple[str, Any]]:
                 yield name, node.hyperparams[name]
 
 
-def with_schedules_advanced(state: PyTree, steps: int) -> PyTree:
+def _is_schedule(node: Any) -> bool:
     # optax doesn't export the state of an injected schedule.
-    kinds = optax.ScaleByScheduleState, type(optax.schedules.WrappedSchedule(abs).init())
+    return _is_of_optax(node) and type(node).__name__ in _SCHEDULES
 
-    def advance(node: Any) -> Any:
-        return node._replace(count=node.count + steps) if isinstance(node, kinds) else node
 
-    return jax.tree.map(advance, state, is_leaf=lambda node: isinstance(node, kinds))
+def schedule_counts(state: PyTree) -> list[Any]:
+    return [node.count for node in jax.tree.leaves(state, _is_schedule) if _is_schedule(node)]
+
+
+def with_schedule_counts(state: PyTree, counts: list[Any]) -> PyTree:
+    left = iter(counts)
+    replace = lambda x: x._replace(count=next(left)) if _is_schedule(x) else x  # noqa: E731
+    return jax.tree.map(replace, state, is_leaf=_is_schedule)

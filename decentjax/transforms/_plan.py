@@ -70,6 +70,8 @@ class Task:
     workers: int
     local_size: int = 1
     is_sharded: bool = False
+    #: For islands: they always take local steps, at least so many between rounds.
+    least_every: int | None = None
 
     @property
     def machines(self) -> int:
@@ -104,6 +106,9 @@ class Task:
 
     def plans(self) -> Iterator[Plan]:
         """From the one that gives up least to the one that gives up most."""
+        if self.least_every is not None:
+            yield from self._rounds(self.least_every, self.least_every)
+            return
         yield Plan()
         between_machines = functools.partial(Plan, local_size=self.local_size)
         yield between_machines()
@@ -111,15 +116,18 @@ class Task:
             return
         for bits in (8, 4, 2):
             yield between_machines(bits=bits)
+        yield from self._rounds(2, _SHORT_PERIOD)
+
+    def _rounds(self, shortest: int, short: int) -> Iterator[Plan]:
         # A message to each of the others is n / 2 times the bytes of two stages. For two machines
         # that is no more, and it saves a trip and a second compression.
-        rounds = functools.partial(between_machines, gathers=self.machines == 2)
-        yield rounds(2, bits=4, block_size=_ROUND_BLOCK)
-        for every in range(2, _SHORT_PERIOD + 1):
+        rounds = functools.partial(Plan, local_size=self.local_size, gathers=self.machines == 2)
+        yield rounds(shortest, bits=4, block_size=_ROUND_BLOCK)
+        for every in range(shortest, short + 1):
             yield rounds(every, bits=2, block_size=_ROUND_BLOCK)
         for one_in in range(5, _SPARSEST):
-            yield rounds(_SHORT_PERIOD, one_in=one_in)
-        for every in range(_SHORT_PERIOD, _LONGEST_PERIOD + 1):
+            yield rounds(short, one_in=one_in)
+        for every in range(short, max(_LONGEST_PERIOD, short) + 1):
             yield rounds(every, one_in=_SPARSEST)
 
 

@@ -39,7 +39,7 @@ class KeptLocal:
     state: optax.OptState
     #: Whether its gradients are to stay local too.
     sends_nothing: bool = dataclasses.field(default=False, metadata={"static": True})
-    is_box = replaces_sharing = True
+    is_box = replaces_sharing = keeps_local = True
 
 
 def kept_local(optimizer: Optimizer, *, sends_nothing: bool = False) -> Transformation:
@@ -137,7 +137,7 @@ class _Plan:
         period = self.period(nbytes(leaves))
         factors = self.is_second_moment and isinstance(period, int) and period > _LONGEST_PERIOD
         if factors:
-            period = self.period(nbytes(jax.eval_shape(lambda: list(map(_margins, leaves)))))
+            period = self.period(nbytes(jax.eval_shape(lambda: list(map(margins_of, leaves)))))
         period = min(period, 2**31 - 1) if isinstance(period, int) else period
         due = (round_.number + 1) % period == 0
         sides = [lambda: False, lambda: True]
@@ -160,7 +160,7 @@ class _Plan:
         mixer, workers = self.route.mixer, round_.axis.size
         stacks = Packing(leaves, [(1, *leaf.shape) for leaf in leaves], model_is_sharded())
         old = stacks.join(leaves)
-        sent = stacks.map(lambda _, x: _margins(x), old) if factors else old
+        sent = stacks.map(lambda _, x: margins_of(x), old) if factors else old
         if mixer.traits.keeps_agreement:
             new = move(mixer, sent, mixer.memory(sent), round_)[0].value
         else:  # A push mixer's rows don't sum to 1, so a weight travels along.
@@ -168,7 +168,7 @@ class _Plan:
             new, weight = move(mixer, both, mixer.memory(both), round_)[0].value
             new = optax.tree.scale(1 / weight, new)
         if factors:
-            new = stacks.map(lambda _, x, margins: _from_margins(margins, x), old, new)
+            new = stacks.map(lambda _, x, margins: from_margins(margins, x), old, new)
             if round_.active is not None:
                 new = [jnp.where(round_.active > 0, a, b) for a, b in zip(new, old, strict=True)]
         if self.is_second_moment:
@@ -180,14 +180,14 @@ class _Plan:
         return stacks.split(new)
 
 
-def _margins(moment: jax.Array) -> tuple[jax.Array, ...]:
+def margins_of(moment: jax.Array) -> tuple[jax.Array, ...]:
     """The means of a matrix's rows and of its columns. A vector travels whole."""
     if moment.ndim < 2 or moment.size <= moment.shape[-1] + math.prod(moment.shape[:-1]):
         return (moment,)
     return widen(moment).mean(-1), widen(moment).mean(tuple(range(moment.ndim - 1)))
 
 
-def _from_margins(margins: tuple[jax.Array, ...], like: jax.Array) -> jax.Array:
+def from_margins(margins: tuple[jax.Array, ...], like: jax.Array) -> jax.Array:
     """The matrix of rank one that has these means, as in Adafactor."""
     if len(margins) == 1:
         return margins[0]

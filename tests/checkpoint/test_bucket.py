@@ -73,6 +73,7 @@ def try_it(folder):
 
     os.environ["AWS_SECRET_ACCESS_KEY"] = "wrong"
     _store._connect.cache_clear()
+    _store._lister.cache_clear()
     with (
         pytest.raises(OSError, match="Can't use s3://runs/other"),
         dj.Checkpoints("s3://runs/other", workers),

@@ -6,6 +6,7 @@ import re
 import shutil
 import warnings
 
+import jax
 import numpy as np
 import pytest
 
@@ -93,7 +94,10 @@ def test_a_run_of_two_islands_opens_and_goes_on(expected, copy_of, name):
     folder, (stored, later) = copy_of(f"islands_{name}"), expected["islands"][name]
     if name != "sparse":  # The islands' last step ended a round of "v".
         assert_same_up_to_rounding(dj.load(folder)["v"].ravel(), stored[:30])
-    found = recorded.island_steps(folder, name, "oslo", 4)
+    recorded.island_steps(folder, name, "oslo", 4)
+    # What was recorded is the run's model, and one more step of "w".
+    v, w = jax.tree.leaves(dj.load(folder))
+    found = np.concatenate([v.ravel(), (w + recorded.waves(w.shape, 4) / 8).ravel()])
     if name == "default":
         assert_same_up_to_rounding(found, later)
     else:  # Stored deltas decode as they did, but new ones use all four codes of 2 bits.

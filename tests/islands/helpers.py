@@ -34,10 +34,10 @@ class Walker:
     def replica(self):
         return self.island._rounds.replica
 
-    def walk(self, steps, weight=1.0):
+    def walk(self, steps, weight=1.0, loss=None):
         for _ in range(steps):
             moved = {name: np.asarray(x) + self.stride for name, x in self.params.items()}
-            self.params = self.island.step(moved, weight)
+            self.params = self.island.step(moved, weight, loss=loss)
         return self
 
     def reach(self, round_):
@@ -46,7 +46,7 @@ class Walker:
         return self.rest()
 
     def rest(self):
-        self.params = self.island.advance(self.params, 0, 0.0)
+        self.params = self.island.advance(self.params, None, 0, 0.0, None)[0]
         return self
 
     def finish(self):
@@ -78,10 +78,14 @@ def log_of(url):
     return log
 
 
-def counted(url, round_):
-    """The weight of each name in a round."""
+def counted(url, round_, field="weight"):
+    """A field of each name's marker in a round."""
     markers = log_of(url).read(Entry("commit", round_))["markers"]
-    return {marker["island"].partition(".")[2]: marker["weight"] for marker in markers}
+    return {marker["island"].partition(".")[2]: marker[field] for marker in markers}
+
+
+def lockstep(*walkers, steps=1, **options):
+    together(*(lambda walker=walker: walker.walk(steps, **options) for walker in walkers))
 
 
 def damage(url, key):

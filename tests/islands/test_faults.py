@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 import time
 
@@ -10,16 +11,12 @@ import optax
 import pytest
 
 import decentjax as dj
-from decentjax.islands import _ballot, _rounds, _snapshots
+from decentjax.islands import _follower, _keeper, _rounds, _snapshots
 from decentjax.islands._log import Entry
 from decentjax.islands._outer import Part
-from tests.islands.helpers import Link, Walker, counted, damage, log_of, together, until
+from tests.islands.helpers import Link, Walker, counted, damage, lockstep, log_of, together, until
 
 MOMENTUM = optax.sgd(1.0, 0.5)
-
-
-def lockstep(*walkers, steps=1):
-    together(*(lambda walker=walker: walker.walk(steps) for walker in walkers))
 
 
 def test_a_dead_island_costs_one_grace_period_and_no_step(url):
@@ -44,13 +41,42 @@ def test_a_heartbeat_is_not_progress(url):
 
 
 def test_the_grace_period_fits_the_slowest_island(url, monkeypatch):
-    monkeypatch.setattr(_ballot, "_LEAST_GRACE", 0.1)
+    monkeypatch.setattr(_rounds, "_LEAST_GRACE", 0.1)
     link = Link(url)
     link.before = lambda method, key: time.sleep(0.5 * ("delta" in key and method == "put"))
     with Walker(url, "a", every=5, grace=None) as a, Walker(link, "slow", every=5) as slow:
         while a.replica.round < 60 and len(a.replica.position.members) < 2:
             a.walk(1), slow.walk(1), time.sleep(0.05)
         assert len(a.replica.position.members) == 2
+
+
+def test_a_round_waits_past_its_grace_for_an_island_that_is_uploading(url):
+    link = Link(url)
+    link.before = lambda method, key: time.sleep(4 * (method == "put" and "delta" in key))
+    settings = {"every": 1, "delay": 0, "grace": 1.8}
+    with Walker(url, "a", **settings) as a, Walker(link, "slow", **settings) as slow:
+        lockstep(a, slow)
+    assert counted(url, 0) == {"a": 1, "slow": 1}
+
+
+def test_a_joiner_that_replays_more_slowly_than_rounds_close_is_waited_for(url):
+    link, stop = Link(url), threading.Event()
+    link.before = lambda method, key: time.sleep(0.1 * ("delta" in key))
+
+    def hurry():
+        while not stop.is_set():
+            a.walk(1), time.sleep(0.01)
+
+    def join():
+        until(lambda: a.replica.round > 5)
+        try:
+            with Walker(link, "slow", every=1) as slow:
+                until(lambda: len(slow.walk(1).replica.position.members) == 2)
+        finally:
+            stop.set()
+
+    with Walker(url, "a", every=1) as a:
+        together(hurry, join)
 
 
 def test_a_commit_whose_answer_was_lost_counts_once(url):
@@ -64,12 +90,16 @@ def test_a_commit_whose_answer_was_lost_counts_once(url):
         assert a.walk(4).value == 2 + (2 + 1)
 
 
-@pytest.mark.parametrize("kind", ["commit", "claim"])
-def test_a_store_that_holds_the_losers_of_a_race_costs_them_no_round(url, kind):
+def test_a_store_that_holds_the_losers_of_a_race_costs_them_no_round(url):
+    def is_commit(method, key):
+        return method == "put" and "commit" in key
+
     held, go, link = threading.Event(), threading.Event(), Link(url)
-    link.before = lambda method, key: method == "put" and kind in key and (held.set(), go.wait(60))
+    link.before = lambda method, key: (
+        method == "put" and "commit" in key and (held.set(), go.wait(60))
+    )
     slow = Link(url)  # So that b is sure to enter the race.
-    slow.before = lambda method, key: method == "put" and kind in key and held.wait(60)
+    slow.before = lambda *call: is_commit(*call) and held.wait(60)
     settings = {"every": 1, "delay": 0, "grace": 5}
     with Walker(slow, "a", **settings) as a, Walker(link, "b", **settings) as b:
         together(lambda: (a.walk(6), go.set()), lambda: b.walk(6))
@@ -104,19 +134,6 @@ def test_finish_gives_up_on_a_store_that_stays_away(url, monkeypatch):
         a.walk(1).finish()
 
 
-@pytest.mark.parametrize("rounds", [4, 14])  # To replay, and so many that they are deleted.
-def test_an_island_that_was_cut_off_for_long_drops_its_drift(url, rounds):
-    with (
-        Walker(url, "a", every=1, delay=0, grace=0.2) as a,
-        Walker(link := Link(url), "b", 100.0, every=1) as b,
-    ):
-        link.is_cut = True
-        b.walk(9), a.walk(rounds)
-        link.is_cut = False
-        until(lambda: b.replica.round == rounds)
-        assert b.finish().value == rounds
-
-
 def test_a_stalled_island_can_not_fork_a_deleted_round(url):
     stalled, go = threading.Event(), threading.Event()
     link = Link(url)
@@ -126,21 +143,23 @@ def test_a_stalled_island_can_not_fork_a_deleted_round(url):
         with Walker(url, "a", every=1, delay=0, grace=0.2) as a:
             while Entry("commit", 0) in log_of(url).listing() or not a.replica.round:
                 a.walk(1)
+            time.sleep(_rounds._FRESH)
             go.set()
             until(lambda: b.replica.checksum == a.replica.checksum)
-            assert b.finish().value == a.value
+            assert b.rest().value == a.value
 
 
-def test_a_joiner_gets_the_momentum_and_counts_only_once_it_has_warmed_up(url):
-    settings = {"every": 3, "outer": MOMENTUM}
-    with Walker(url, "a", delay=0, **settings) as a:
+def test_a_joiner_needs_only_the_url_and_counts_from_its_first_step(url):
+    with Walker(url, "a", every=3, delay=0, outer=MOMENTUM) as a:
         a.walk(6 * 3 + 1)
-        with Walker(url, "b", 1000.0, {"w": np.ones(3)}, **settings) as b:
-            assert (b.value, b.island.steps) == (a.value - 1, 18)  # Without a's step since.
-            assert b.replica.checksum == a.replica.checksum
-            b.walk(2), a.walk(2), b.reach(7)
-            assert counted(url, 6) == {"a": 3}
-            assert b.walk(1).value == a.value
+        with dj.Island(url, name="b") as b:
+            params = b.join({"w": np.ones(3)})
+            assert (params["w"][0], b.steps) == (a.value - 1, 18)  # Without a's step since.
+            for _ in range(3):
+                params = b.step({"w": params["w"] + 1})
+            until(lambda: a.island._rounds.mailbox.called == 6)
+            assert a.walk(2).value == pytest.approx(sum(3 * (2 - 0.5**k) for k in range(7)))
+            assert counted(url, 6) == {"a": 3, "b": 3}
 
 
 def test_a_joiner_takes_the_fragment_from_the_round(url):
@@ -165,35 +184,66 @@ def test_a_run_whose_islands_all_died_goes_on_as_if_they_had_not(url):
         assert a.walk(6).value == pytest.approx(sum(2 * (2 - 0.5**k) for k in range(10)))
 
 
-def test_the_store_stays_bounded(url):
+@pytest.fixture
+def frequent_snapshots(monkeypatch):
+    monkeypatch.setattr(_keeper, "_LEAST_ROUNDS", 4)
+
+
+def test_the_store_stays_bounded_and_keeps_older_models(url, frequent_snapshots):
     with Walker(url, "a", every=1, delay=0) as a:
-        a.walk(60).finish()
+        for _ in range(80):
+            a.walk(1), time.sleep(0.01)
+        a.finish()
     log = log_of(url)
-    assert len(log.listing().times) < 50 and len(log.store.times("islands-data")) < 16
-    assert dj.load(url)["w"][0] == 60
+    assert len(log.listing().stamps) < 50 and len(log.store.stamps("islands-data")) < 30
+    start, older, *_, newest = log.listing().snapshots
+    assert (start, newest) == (0, 80) and older <= 60
+    assert [dj.load(url, step=step)["w"][0] for step in (0, older, 80)] == [0, older, 80]
+    with pytest.raises(FileNotFoundError, match=rf"steps \[0, {older}, .*, 80\]"):
+        dj.load(url, step=81)
 
 
-def test_deletion_waits_for_a_slow_download(url):
+def test_the_older_model_is_always_from_well_before_the_newest():
+    kept = [0]
+    for newest in range(1, 2000):
+        kept = _keeper.kept_snapshots([*kept, newest], 2)
+        assert len(kept) <= 5 and kept[0] == 0
+        assert newest < 32 or newest / 2 <= kept[1] <= newest * 3 / 4 < kept[2]
+        kept = _keeper.kept_snapshots(kept, 1)
+
+
+def test_deletion_waits_for_a_slow_download(url, frequent_snapshots):
     reading, go = threading.Event(), threading.Event()
     link = Link(url)
-    link.before = lambda method, key: "state" in key and (reading.set(), go.wait())
+    link.before = lambda method, key: "state" in key and (reading.set(), go.wait(60))
+
+    def go_on():
+        reading.wait(60)
+        while max(log_of(url).listing().snapshots) < 24:
+            a.walk(1)
+        floor = log_of(url).listing().floor
+        go.set()
+        return floor
+
     with Walker(url, "a", every=1, delay=0) as a:
-        a.walk(1)
-        b, _ = together(lambda: Walker(link, "b"), lambda: (reading.wait(), a.walk(14), go.set()))
+        until(lambda: a.walk(1) and log_of(url).listing().floor)
+        b, floor = together(lambda: Walker(link, "b"), go_on)
         with b:
-            assert b.value == 15 and 0 in log_of(url).listing().snapshots
+            assert b.value == a.value and floor < 16
 
 
-@pytest.mark.parametrize("fault", ["bits", "size", "nan", "weight", "run"])
+@pytest.mark.parametrize("fault", ["bits", "size", "nan", "weight", "run", "compressor"])
 def test_a_bad_delta_is_never_listed(url, fault, caplog):
     with Walker(url, "a", every=1, delay=0, grace=0.2) as a:
         log, values = log_of(url), np.full(3 + (fault == "size"), 9, "f")
         data = (values * np.nan if fault == "nan" else values).tobytes()
-        marker = {"island": "1.b", "step": 1, "seconds": 0.0, "base": a.replica.checksum}
-        marker |= {"checksum": log.write_data(0, "delta.1.b", data)}
+        marker = {"island": "1.b", "step": 1, "steps": 1, "seconds": 0.0, "norm": 1.0}
+        marker |= {"base": a.replica.checksum, "statistics": {}, "figures": {}}
+        marker["compressor"] = "exit(code=1)" if fault == "compressor" else "None"
+        marker["checksum"] = log.write_data(0, "delta.1.b", data)
         if fault == "bits":
             damage(url, "islands-data/0.delta.1.b")
-        log.run += "x" * (fault == "run")
+        log.run["run"] += "x" * (fault == "run")
         log.write(Entry("marker", 0, "1.b"), weight=-1.0 if fault == "weight" else 1.0, **marker)
         assert a.walk(1).value == 1
     assert counted(url, 0) == {"a": 1} and "goes without a delta" in caplog.text
@@ -211,13 +261,13 @@ def test_an_outer_step_that_overflows_is_left_out(url):
         assert a.walk(1).value == 0
 
 
-@pytest.mark.parametrize("key", ["islands-data/1.delta.1.a", "islands-log/commit.1"])
+@pytest.mark.parametrize("key", ["islands-data/1.delta.1.a", "islands-log/000000000001.commit"])
 def test_a_joiner_that_meets_a_corrupt_round_is_helped_by_a_snapshot(url, key, caplog):
     with Walker(url, "a", every=1, delay=0) as a:
         a.walk(3)
         damage(url, key)
-        with pytest.warns(UserWarning, match="after 1 of the run's 3 rounds"):
-            assert dj.load(url)["w"][0] == 1
+        with pytest.raises(ValueError, match=r"newest model .* fails its checksum.* steps \[0\]"):
+            dj.load(url)
         with Walker(url, "b") as b:
             assert b.value == 3 and "fails its checksum" in caplog.text
 
@@ -226,8 +276,8 @@ def test_a_joiner_waits_for_a_live_island_that_is_slow_to_help(url, monkeypatch)
     with Walker(url, "a", every=1, delay=0, grace=0.2) as a:
         a.walk(3)
         damage(url, "islands-data/1.delta.1.a")
-        write = _snapshots.write
-        monkeypatch.setattr(_snapshots, "write", lambda *args: (time.sleep(2), write(*args)))
+        chunks = _snapshots.chunks
+        monkeypatch.setattr(_snapshots, "chunks", lambda x: (time.sleep(2), chunks(x))[1])
         with Walker(url, "b", every=1, delay=0, grace=0.2) as b:
             assert b.value == 3
 
@@ -246,11 +296,11 @@ def test_a_corrupt_snapshot_is_replaced_by_the_one_before(url):
     with Walker(url, "a", every=1, delay=0) as a:
         a.walk(3).finish()
     damage(url, "islands-data/3.state.0.1.a")
-    with Walker(url, "b", grace=0.1) as b:
+    with Walker(url, "b", start={"w": np.ones(3)}, grace=0.1) as b:
         assert b.value == dj.load(url)["w"][0] == 3
     damage(url, "islands-log/snapshot.0")
     with pytest.raises(ValueError, match="No snapshot"):
-        Walker(url, "c", grace=0.1)
+        Walker(url, "c", start={"w": np.ones(3)}, grace=0.1)
 
 
 def test_an_island_whose_state_went_wrong_is_outvoted_and_reloads(url):
@@ -259,7 +309,7 @@ def test_an_island_whose_state_went_wrong_is_outvoted_and_reloads(url):
         lockstep(a, b, c)
         rounds = c.island._rounds
         wrong = dataclasses.replace(c.replica, parts=[Part.of([np.full(3, 50, "f")], [])])
-        rounds.mailbox.replica = rounds._ballot.replica = wrong
+        rounds.mailbox.replica = rounds._follower.ballot.replica = wrong
         lockstep(a, b, c)
         assert counted(url, 1) == {"a": 1, "b": 1}
         assert a.value == b.value == c.value == 2
@@ -267,8 +317,7 @@ def test_an_island_whose_state_went_wrong_is_outvoted_and_reloads(url):
 
 @pytest.mark.parametrize("rewritten", [False, True])
 def test_a_store_that_lost_rounds_is_refused(url, monkeypatch, rewritten):
-    monkeypatch.setattr(_rounds, "_STARTING", 0.3)
-    monkeypatch.setattr(_snapshots, "period", lambda *_: 100)
+    monkeypatch.setattr(_follower, "_STARTING", 0.3)
     with Walker(link := Link(url), "a", every=1, delay=0) as a:
         a.walk(3)
         link.is_cut = True
@@ -287,3 +336,16 @@ def test_an_island_whose_name_was_taken_stops(url):
         with Walker(url, "a"), pytest.raises(RuntimeError, match="another took its name"):
             link.is_cut = False
             old.walk(1)
+
+
+def test_a_folder_syncs_each_object_before_its_name_shows(tmp_path, monkeypatch):
+    synced, fsync = set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), synced.add(os.fstat(fd).st_ino)))
+    Walker(tmp_path, "a", every=1, delay=0).walk(40).finish()
+    folders = [tmp_path, *tmp_path.glob("islands-*")]
+    for path in tmp_path.rglob("*"):
+        if path.is_file() and path.stat().st_ino not in synced:
+            path.write_bytes(b"")  # What a power cut may leave.
+    assert {folder.stat().st_ino for folder in folders} <= synced
+    assert dj.load(tmp_path)["w"][0] == 40
+    assert Walker(tmp_path, "a", start={"w": np.ones(3)}).walk(1).finish().value == 41

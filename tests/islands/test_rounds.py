@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import decentjax as dj
-from tests.islands.helpers import Link, Walker, counted, together, until
+from decentjax.islands import _keeper, _pace, status
+from tests.islands.helpers import PLAIN, Link, Walker, counted, lockstep, together, until
 
 C = dj.compression
 OUTER = optax.sgd(0.7, 0.9, nesterov=True)
@@ -59,54 +60,102 @@ def test_islands_equal_streaming_diloco(url, every, fragments, delay, local_weig
             np.testing.assert_allclose([x[name] for x in path], expected[name][rank], atol=2e-5)
 
 
-def test_deltas_are_weighed_and_the_steps_made_meanwhile_are_kept(url):
-    with Walker(url, "a", 1.0, every=4) as a, Walker(url, "b", 10.0, every=4) as b:
-        assert a.walk(4, weight=3).walk(2).value == 6  # No step waits for b.
+def test_steps_are_weighed_and_those_made_meanwhile_are_kept(url):
+    with Walker(url, "a", 3.0, every=4) as a, Walker(url, "b", 1.0, every=4) as b:
+        assert a.walk(4, weight=3).walk(2).value == 18  # No step waits for b.
         until(lambda: b.island._rounds.mailbox.called == 0)
         b.walk(1, weight=jnp.float32(8))  # Though slower, it hands in what it has.
-        mean = (12 * 4 + 8 * 10) / 20
-        assert (a.reach(1).value, b.reach(1).value) == pytest.approx((mean + 2, mean))
+        pooled = 4 * (12 * 3 + 8 * 1) / 20
+        assert (a.reach(1).value, b.reach(1).value) == pytest.approx((pooled + 6, pooled))
         assert counted(url, 0) == {"a": 12, "b": 8}
 
 
-def test_a_late_delta_is_measured_again_and_counts_once(url):
-    link = Link(url)
-    with Walker(url, "a", 1.0, every=2, grace=0.3) as a, Walker(link, "b", 10.0, every=3) as b:
+@pytest.mark.parametrize("rounds", [2, 12])  # To replay, and so many that they are deleted.
+@pytest.mark.parametrize("speed", [0, 1, 4])
+def test_an_island_that_was_cut_off_counts_by_its_tokens(url, monkeypatch, rounds, speed):
+    monkeypatch.setattr(_keeper, "_LEAST_ROUNDS", 2)
+    with (
+        Walker(url, "a", np.array([1.0, 0, 1]), every=4, delay=0, grace=0.2) as a,
+        Walker(link := Link(url), "b", np.array([0.0, 1, 1]), every=4, grace=0.2) as b,
+    ):
         link.is_cut = True
-        b.walk(3), a.walk(2).reach(1)
+        b.walk(speed * rounds), a.walk(4 * rounds).finish()
         link.is_cut = False
-        assert counted(url, 0) == {"a": 2}
-        both = (2 * 2 + 3 * 30) / 5  # As if b had been in time.
-        assert b.reach(1).value == pytest.approx(both)
-        b.walk(3)
-        until(lambda: a.island._rounds.mailbox.called == 1)
-        a.walk(1).reach(2)
-        assert counted(url, 1) == {"a": 1, "b": 6}
-        assert a.value == b.reach(2).value == pytest.approx((1 * 3 + 6 * (both + 30)) / 7)
+        until(lambda: b.replica.round >= rounds)
+        pooled = 4 * rounds * np.array([4, speed, 4 + speed]) / (4 + speed)
+        np.testing.assert_allclose(b.finish().params["w"], pooled, rtol=1e-5)
 
 
-@pytest.mark.parametrize("missed", [1, 2])
-@pytest.mark.parametrize("steps", [0, 1, 8])
-def test_late_progress_is_averaged_with_the_others_and_not_added_to_it(url, missed, steps):
-    link = Link(url)
-    with Walker(url, "a", every=4, grace=0.2) as a, Walker(link, "b", every=4, grace=0.2) as b:
+def test_progress_that_is_too_old_is_dropped_and_shown(url, monkeypatch, caplog):
+    monkeypatch.setattr(_pace, "_TOO_OLD", 5)
+    with (
+        Walker(url, "a", every=1, delay=0, grace=0.2) as a,
+        Walker(link := Link(url), "b", 100.0, every=1) as b,
+    ):
         link.is_cut = True
-        b.walk(steps)
-        for round_ in range(missed):
-            a.walk(4).reach(round_ + 1)
-        theirs = a.finish().value
+        b.walk(9), a.walk(6).finish()
         link.is_cut = False
-        until(lambda: b.replica.round >= missed)
-        assert theirs == 4 * missed
-        assert b.finish().value == pytest.approx((theirs**2 + steps**2) / (theirs + steps))
+        assert b.reach(6).value == 6 and "drops 9 steps" in caplog.text
+        b.stride = 1.0
+        b.walk(1).finish()
+    assert status(url)["islands"][1]["dropped_steps"] == 9
 
 
-def test_error_feedback_sends_all_progress_in_the_end(url):
+def test_after_an_outage_steps_that_overlap_are_averaged_and_not_added(url):
+    """One island's offer is from the outage's start, and the other's from its end."""
+    with (
+        Walker(url, "a", np.array([1.0, 0, 1]), every=2) as a,
+        Walker(url, "b", np.array([0.0, 1, 1]), every=1000) as b,
+    ):
+        b.walk(40), a.walk(40)
+        until(lambda: b.island._rounds.mailbox.called == 0)
+        b.rest().reach(1), a.reach(1)
+        together(a.finish, b.finish)
+    np.testing.assert_allclose(dj.load(url)["w"], [20, 20, 40], rtol=0.06)
+
+
+def test_a_lone_island_keeps_what_compression_holds_back_and_sends_it_later(url):
     stride, sparse = np.array([4.0, 2.0, 1.0, 0.5]), C.top_k(0.25)
     with Walker(url, "a", stride, {"w": np.zeros(4)}, every=1, delay=0, compressor=sparse) as a:
-        np.testing.assert_array_equal(a.walk(1).params["w"], [4, 0, 0, 0])
+        np.testing.assert_array_equal(a.walk(1).params["w"], stride)
+        np.testing.assert_array_equal(dj.load(url)["w"], [4, 0, 0, 0])
         a.stride = 0
-        np.testing.assert_array_equal(a.walk(3).params["w"], stride)
+        a.walk(3)
+        np.testing.assert_array_equal(dj.load(url)["w"], stride)
+
+
+def test_error_feedback_sends_all_islands_progress_in_the_end(url):
+    strides, start = np.array([[4.0, 2, 1, 0.5], [-1, 3, 8, 2]]), {"w": np.zeros(4)}
+    settings = {"every": 1, "delay": 0, "compressor": C.top_k(0.25)}
+    with (
+        Walker(url, "a", strides[0], start, **settings) as a,
+        Walker(url, "b", strides[1], start, **settings) as b,
+    ):
+        lockstep(a, b)
+        a.stride = b.stride = 0
+        lockstep(a, b, steps=3)
+        np.testing.assert_allclose([a.params["w"], b.params["w"]], [strides.mean(0)] * 2)
+
+
+def test_the_last_delta_brings_all_that_a_sparse_plan_held_back(url):
+    stride = np.random.default_rng(0).normal(size=4096)
+    with dj.Island(Link(url), delay=1) as island:  # Through a Link, the folder counts as a bucket.
+        params = island.join(np.zeros(4096))
+        for _ in range(10):
+            params = island.step(params + stride)
+        assert np.count_nonzero(dj.load(url)) < 300
+        np.testing.assert_allclose(island.finish(params), 10 * stride, atol=0.2)
+
+
+def test_fragments_cut_a_large_leaf(url):
+    mesh, stride = jax.make_mesh((2, 4), ("x", "y")), np.arange(6 * 256.0).reshape(6, 256)
+    start = jax.device_put(jnp.zeros((6, 256)), jax.NamedSharding(mesh, jax.P("x", "y")))
+    with jax.set_mesh(mesh), dj.Island(url, **PLAIN | {"fragments": 3}, every=3, delay=0) as island:
+        params = island.step(island.join(start) + stride)
+        np.testing.assert_array_equal(dj.load(url), stride * (np.arange(6) < 2)[:, None])
+        params = island.finish(params)
+    assert params.sharding == start.sharding
+    np.testing.assert_array_equal([params, dj.load(url)], [stride] * 2)
 
 
 @pytest.mark.parametrize("compressor", [C.blockwise(4), C.random_k(0.5), C.power_sgd(1)], ids=repr)

@@ -63,8 +63,8 @@ def test_a_slow_island_keeps_up_with_the_runs_schedule_and_ends_with_it(url):
     options = {"batch_size": 2, "steps": 100, "log_every": 1, "callback": wait_for_the_other}
     tx, start = dj.allreduce(optax.sgd(lambda step: step + 1.0)), {"w": np.zeros(3)}
     result = dj.fit(losses, start, tx, np.ones(2), workers=1, island=island, **options)
-    assert result.history["steps"].tolist() == [1, 2, *range(91, 101)]
-    assert result.params["w"][0] == sum(range(91, 101))
+    assert result.history["steps"].tolist() == [1, *range(90, 101)]
+    assert result.params["w"][0] == sum(range(91, 101)) + 1 + 2  # With its two steps before.
 
 
 def test_each_island_draws_its_own_order(url):

@@ -1,0 +1,88 @@
+"""What an island measures of its rounds, for the plan, the grace period and `status`."""
+
+import collections
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+#: A round makes about so many requests, one after another.
+_REQUESTS = 7
+#: Where training runs on the CPU too, the rounds' arithmetic gets one part in so many of the time.
+_CPU_PARTS = 8
+#: A transfer tells the link's speed only if it takes this many times a request's latency.
+_LONG = 3
+
+
+class Median:
+    """Of the last few measurements, so that a stall or a compilation doesn't count."""
+
+    def __init__(self) -> None:
+        self._values: collections.deque[float] = collections.deque(maxlen=5)
+
+    def add(self, value: float) -> None:
+        self._values.append(value)
+
+    @property
+    def value(self) -> float:
+        return statistics.median_low(list(self._values) or [0.0])
+
+    @property
+    def is_settled(self) -> bool:
+        return len(self._values) >= 3
+
+
+class Meter:
+    def __init__(self) -> None:
+        #: In seconds: a small request, and a round's arithmetic.
+        self.latency, self._arithmetic, self._computed = Median(), Median(), 0.0
+        #: For each direction, in bytes a second; and whether the link was what limited that.
+        self._links = {way: (Median(), Median()) for way in ("up", "down")}
+        self._parts = _CPU_PARTS if jax.default_backend() == "cpu" else 1
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.latency.add(time.monotonic() - began)
+
+    @contextlib.contextmanager
+    def transfer(self, way: str, size: int) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        seconds, latency = time.monotonic() - began, self.latency.value
+        if size and latency:
+            speed, is_full = self._links[way]
+            speed.add(size / max(seconds - latency, seconds / _LONG, 1e-9))
+            is_full.add(seconds > _LONG * latency)
+
+    @contextlib.contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._computed += time.monotonic() - began
+
+    def end_round(self, took_part: bool) -> None:
+        if took_part:
+            self._arithmetic.add(self._computed)
+        self._computed = 0.0
+
+    def _link(self) -> tuple[float, bool]:
+        """The slower way that is full. If neither is, all that is known is a lower bound."""
+        full = [speed.value for speed, is_full in self._links.values() if is_full.value]
+        return min(full, default=max(x.value for x, _ in self._links.values())), bool(full)
+
+    def seconds(self, size: int) -> float:
+        """How long a round of `size` bytes takes."""
+        link, is_full = self._link()
+        fixed = _REQUESTS * self.latency.value + self._arithmetic.value
+        return fixed + (size / link if is_full else 0)
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = dict(zip(("link", "is_link_full"), self._link(), strict=True))
+        if self._arithmetic.is_settled:
+            figures["round_seconds"] = max(self.seconds(0), self._parts * self._arithmetic.value)
+        return figures

@@ -1,0 +1,92 @@
+"""The run's plan: `auto`'s policy, fitted to the slowest link and to a round's duration."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from decentjax.compression import blockwise
+from decentjax.islands._compressors import name_of_compressor
+from decentjax.islands._outer import Fragment
+from decentjax.islands._records import Marker
+from decentjax.transforms import Task
+
+#: An island's last delta brings all that compression has held back.
+LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256))
+#: On a bucket, an island uploads in a step at most what this compressor sends in so many steps.
+_BUCKET_COMPRESSOR, _BUCKET_EVERY = blockwise(4), 100
+_SHORTEST_PERIOD = 4
+#: The period is this many times what a round takes without its deltas, and they get this share.
+_MARGIN, _FOR_DELTAS = 1.25, 0.5
+#: The plan changes if it has held for so many turns, and is off by more than this factor.
+_FIRST_CHANGE, _CHANGES = (3, 1.3), ((4, 3.0), (64, 2.0))
+#: A model has a fragment for so many of its bytes, so that a round needs little memory.
+_FRAGMENT_BYTES, _MOST_FRAGMENTS = 2**25, 8
+
+
+def default_fragments(model_bytes: int, every: int | None) -> int:
+    return min(max(model_bytes // _FRAGMENT_BYTES, 1), _MOST_FRAGMENTS, every or _MOST_FRAGMENTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    fragments: Sequence[Fragment]
+    #: The `every` and the name of the `compressor` that the run's first island was given, if any.
+    given: dict[str, Any]
+    is_bucket: bool
+
+    @functools.cached_property
+    def _leaves(self) -> tuple[Any, ...]:
+        return tuple(leaf for fragment in self.fragments for leaf in fragment.leaves)
+
+    @functools.cached_property
+    def _most_bytes(self) -> float:
+        if not self.is_bucket:
+            return math.inf
+        size: Callable[..., int] = _BUCKET_COMPRESSOR.message_bytes  # type: ignore[attr-defined]
+        return sum(size(x.shape, x.dtype.itemsize) for x in self._leaves) / _BUCKET_EVERY
+
+    def plan(self, least_every: int = 1, budget: float = math.inf) -> tuple[dict[str, Any], float]:
+        """The best plan within `budget` bytes a step, and its bytes a step."""
+        every = self.given.get("every") or max(least_every, _SHORTEST_PERIOD, len(self.fragments))
+        budget = min(budget, self._most_bytes)
+        if (name := self.given.get("compressor")) is not None:
+            size = sum(fragment.delta_bytes(name) for fragment in self.fragments)
+            # A compressor that sends more than the bucket's own was asked for.
+            least = min(math.ceil(size / budget), max(_BUCKET_EVERY, least_every))
+            every = self.given.get("every") or max(every, least)
+            return {"every": every, "compressor": name}, size / every
+        # An island uploads its message once, as one of two workers would send it.
+        task = Task(self._leaves, 2, least_every=every)
+        for plan in task.plans():
+            if "every" in self.given and plan.every != every:
+                break
+            best = plan
+            if task.least_budget(plan) <= budget:
+                break
+        chosen = {"every": best.every, "compressor": name_of_compressor(best.compressor)}
+        return chosen, task.bytes_per_step(best)
+
+    def next_plan(
+        self, current: dict[str, Any], round_: int, markers: Sequence[Marker]
+    ) -> dict[str, Any]:
+        """For the rounds after `round_`, from what its islands have measured."""
+        figures, count = [marker["figures"] for marker in markers], len(self.fragments)
+        turns = (round_ + 1 - current["round"]) // count
+        rules = _CHANGES if current["round"] else (_FIRST_CHANGE,)
+        tolerance = min((factor for least, factor in rules if turns >= least), default=None)
+        is_measured = all(x.get("step_seconds") and x.get("round_seconds") for x in figures)
+        if tolerance is None or not figures or not is_measured or len(self.given) == 2:
+            return current
+        fastest = min(x["step_seconds"] for x in figures)
+        slowest = max(max(_MARGIN * x["round_seconds"], x["step_seconds"]) for x in figures)
+        link = min((x["link"] for x in figures if x.get("is_link_full")), default=math.inf)
+        # Each island's link carries all the islands' deltas: its own up, and the others' down.
+        budget = _FOR_DELTAS * fastest * link / len(figures)
+        wanted, size = self.plan(math.ceil(count * slowest / fastest), budget)
+        sent = sum(x.delta_bytes(current["compressor"]) for x in self.fragments) / current["every"]
+        ratios = wanted["every"] / current["every"], size / sent
+        if max(max(ratio, 1 / ratio) for ratio in ratios) <= tolerance:
+            return current
+        return wanted | {"round": round_ + 1}

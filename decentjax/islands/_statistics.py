@@ -1,0 +1,90 @@
+"""Batch statistics and an optimizer's second moments, which islands average as they are.
+
+Each kind travels as one float32 vector. Of a second moment's matrix, the means of its rows and
+columns travel, as in a job on a slow link.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from decentjax._trees import is_floating
+from decentjax.islands import _devices as devices
+from decentjax.islands._model import Leaves, Model
+from decentjax.islands._records import checksum
+from decentjax.transforms import COUNT, SECOND_MOMENT, from_margins, margins_of
+
+MODEL_STATE = "model_state"
+
+
+class _Vector(NamedTuple):
+    #: The attribute of a `Model` that has the leaves, and their places in it.
+    part: str
+    places: list[int]
+    #: For each leaf, the shapes of what travels.
+    shapes: list[list[tuple[int, ...]]]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, itertools.chain(*self.shapes)))
+
+
+class Statistics:
+    """The layout of a model's vectors. All processes make the same calls."""
+
+    def __init__(self, model: Model) -> None:
+        places, leaves = model.model_state.floating, model.model_state.all
+        shapes = [[model.like_of(leaves[i]).shape] for i in places]
+        self._vectors = {MODEL_STATE: _Vector(MODEL_STATE, places, shapes)}
+        roles = model.roles if model.shares_moments else []
+        places = [i for i, role in enumerate(roles) if role in (SECOND_MOMENT, COUNT)]
+        likes = [model.like_of(model.optimizer.all[i]) for i in places]
+        margins = {like: jax.eval_shape(margins_of, like) for like in set(likes)}
+        shapes = [[x.shape for x in margins[like]] for like in likes]
+        # Only islands whose optimizers have states of one kind average them.
+        layout = [(roles[i], like.shape) for i, like in zip(places, likes, strict=True)]
+        name = f"moments-{checksum(repr(layout).encode())[:8]}"
+        self._vectors[name] = _Vector("optimizer", places, shapes)
+        self._vectors = {name: vector for name, vector in self._vectors.items() if vector.size}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._vectors)
+
+    @property
+    def bytes(self) -> int:
+        return 4 * sum(vector.size for vector in self._vectors.values())
+
+    def fetch(self, model: Model, name: str) -> np.ndarray:
+        part, places, _ = self._vectors[name]
+        leaves: Leaves = getattr(model, part)
+        settings = model.is_stacked, name != MODEL_STATE
+        found = (devices.computed(_travelling, leaves.all[i], *settings) for i in places)
+        return np.concatenate([x.ravel() for x in itertools.chain(*found)], dtype=np.float32)
+
+    def mix(self, model: Model, name: str, keep: float, others: np.ndarray | None) -> None:
+        """`x = keep * x + others`. Process 0 has the vector `others`."""
+        vector = self._vectors[name]
+        leaves: Leaves = getattr(model, vector.part)
+        rest = devices.from_first(others, (vector.size,), np.float32)
+        rest = rest if name == MODEL_STATE else np.maximum(rest, 0)  # It is a rounded difference.
+        for i, shapes in zip(vector.places, vector.shapes, strict=True):
+            *arrays, rest = np.split(rest, np.cumsum(list(map(math.prod, shapes))))
+            arrays = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
+            leaves.all[i] = devices.update(_mixed, leaves.all[i], (np.float32(keep), *arrays))
+
+
+def _travelling(leaf: jax.Array, is_stacked: bool, is_moment: bool) -> tuple[jax.Array, ...]:
+    mean = devices.mean_of_workers(leaf, is_stacked)
+    return margins_of(mean) if is_moment else (mean,)
+
+
+def _mixed(leaf: jax.Array, change: tuple[Any, ...]) -> jax.Array:
+    keep, *margins = change
+    others = from_margins(tuple(margins), margins[0])
+    new = jnp.where(keep == 0, others, keep * leaf + others)
+    return (new if is_floating(leaf) else jnp.round(new)).astype(leaf.dtype)

@@ -1,0 +1,107 @@
+"""One island's mistake must not harm the model, and a change that is meant must get through."""
+
+import numpy as np
+import optax
+import pytest
+
+import decentjax as dj
+from decentjax.islands import status
+from decentjax.islands._fairness import fair_factors, without_overshoot
+from tests.islands.helpers import PLAIN, Walker, counted, lockstep, together
+
+STRICT = {"every": 1, "delay": 0}
+
+
+@pytest.mark.parametrize("company", [0, 1, 2])
+@pytest.mark.parametrize("stride", [100.0, -1e30])
+def test_a_huge_delta_is_refused_and_its_island_recovers(url, company, stride, caplog):
+    bad, *others = walkers = [Walker(url, name, **STRICT) for name in "abc"[: 1 + company]]
+    lockstep(*walkers, steps=4)
+    bad.stride = stride
+    lockstep(*walkers)
+    assert bad.value == dj.load(url)["w"][0] == pytest.approx(4 + bool(others))
+    assert "refused this island's progress" in caplog.text
+    bad.stride = 1.0
+    lockstep(*walkers)
+    assert counted(url, 5, "accepted") == dict.fromkeys("abc"[: 1 + company], 1)
+    together(*(walker.finish for walker in walkers))
+    assert [island["refused"] for island in status(url)["islands"]] == [1] + [0] * company
+
+
+def test_an_island_that_keeps_diverging_stops(url):
+    with Walker(url, "a", **STRICT) as a, pytest.raises(FloatingPointError, match="diverges"):
+        a.walk(100)
+        for step in range(200):
+            a.stride = 1.5**step
+            a.walk(1)
+    # Without its loss, growth looks like a raised rate until it is 16 times the usual.
+    assert dj.load(url)["w"][0] < 200
+
+
+def test_a_large_delta_moves_the_model_little_more_than_a_usual_one(url, caplog):
+    with Walker(url, "a", **STRICT) as a, Walker(url, "b", **STRICT) as b:
+        lockstep(a, b, steps=4)
+        b.stride = -12.0
+        lockstep(a, b)
+        assert a.value == pytest.approx(4 + 0.5 - 2) and "only a part counts" in caplog.text
+        assert [island["clipped"] for island in status(url)["islands"]] == [0, 1]
+
+
+def test_a_delta_whose_loss_has_blown_up_is_refused_sooner(url):
+    with Walker(url, "a", **STRICT) as a:
+        a.walk(4, loss=2.0).stride = 5.0
+        assert a.walk(1, loss=50.0).value == 4
+
+
+def test_an_overweighted_island_counts_as_a_usual_one(url, caplog):
+    with Walker(url, "a", **STRICT) as a, Walker(url, "b", **STRICT) as b:
+        lockstep(a, b, steps=4)
+        b.stride = 0.0
+        together(lambda: a.walk(6), lambda: b.walk(6, weight=1e9))
+        assert a.value == pytest.approx(4 + 6 / 2) and "in one unit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("strides", "loss"),
+    [
+        (np.arange(40.0) ** 2, None),
+        ([1.0] * 6 + [10.0] * 12, None),
+        ([1.0] * 6 + [300.0] * 20, 1.0),
+    ],
+    ids=["warm-up", "tenfold", "far more, with a loss that holds"],
+)
+def test_a_rate_that_is_raised_on_purpose_loses_nothing(url, strides, loss):
+    with Walker(url, "a", **STRICT) as a:
+        for a.stride in strides:
+            a.walk(1, loss=loss)
+        assert a.finish().value == pytest.approx(sum(strides), rel=1e-5)
+
+
+def test_after_a_refusal_the_optimizer_does_not_carry_the_divergence_on(url):
+    tx = optax.adam(0.1)
+    with dj.Island(url, **PLAIN | STRICT) as island:
+        params, state = island.join(np.zeros(3, "f"), state=tx.init(np.zeros(3, "f")))
+        for gradient, scale in [(1.0, 1)] * 4 + [(1e15, 1e4)] + [(1.0, 1)] * 40:
+            updates, state = tx.update(np.full(3, gradient, "f"), state)
+            params, state = island.step(params + scale * updates, state=state)
+    assert float(updates[0]) == pytest.approx(-0.1, rel=0.05) and -4.4 < params[0] < -3
+
+
+def test_fair_factors_give_the_pooled_step():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        steps, sizes, slopes = rng.integers(1, 30, 4), rng.integers(1, 9, 4), rng.normal(size=4)
+        markers = [
+            {"island": i, "step": 50 + n, "steps": n, "weight": float(n * size)}
+            for i, (n, size) in enumerate(zip(steps, sizes, strict=True))
+        ]
+        pooled = steps.max() * np.average(slopes, weights=steps * sizes)
+        assert np.dot(fair_factors(markers, 50), steps * slopes) == pytest.approx(pooled)
+
+
+def test_slow_islands_that_reach_the_optimum_in_a_round_do_not_overshoot_it():
+    steps = [100] + [10] * 7
+    markers = [{"island": i, "step": n, "steps": n, "weight": n} for i, n in enumerate(steps)]
+    factors = fair_factors(markers, 0)
+    assert sum(factors) > 4
+    assert sum(without_overshoot(factors, [np.ones(3)] * 8)) == pytest.approx(1)

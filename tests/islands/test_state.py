@@ -1,0 +1,187 @@
+"""What follows the run beside the parameters: moments, schedules, statistics and the data."""
+
+import functools
+import os
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file
+
+import decentjax as dj
+from decentjax.cli import main
+from tests.islands.helpers import PLAIN, Walker, together
+
+SGD, ONES = dj.allreduce(optax.sgd(1.0)), np.ones(16, "f")
+
+
+def climb(w, x):
+    """Its gradient is -x, whatever the parameters."""
+    return -w.sum() * x
+
+
+def fit(url, steps, tx=SGD, name="a", start=None, data=ONES, every=4, **options):
+    island = dj.Island(url, name=name, every=every, **PLAIN)
+    options = {"batch_size": 4, "workers": 1, "steps": steps, "island": island} | options
+    return dj.fit(climb, np.zeros(1) if start is None else start, tx, data, **options)
+
+
+def own_loop(url, tx, gradient, steps, start, weight=1.0, **settings):
+    with dj.Island(url, **PLAIN | settings) as island:
+        params, state = island.join(start, state=tx.init(start))
+        while island.steps < steps:
+            updates, state = tx.update(gradient(params), state, params)
+            params, state = island.step(params + updates, weight, state=state)
+        return island.finish(params, state=state)
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4)])
+def test_adam_finds_the_pooled_optimum_of_unlike_data(url, shape):
+    tx, settings = optax.adam(optax.cosine_decay_schedule(0.1, 200)), {"min_islands": 2}
+    run = functools.partial(own_loop, url, tx, steps=200, every=4, delay=0, **settings)
+    start = jnp.ones(shape)
+    (w, _), _ = together(
+        lambda: run(lambda w: w, start=start, weight=3),
+        lambda: run(lambda w: w - 8, start=start, weight=1),
+    )
+    np.testing.assert_allclose(w, 2, atol=0.15)  # With moments of their own, they end near 0.
+
+
+def test_a_joiner_takes_the_runs_second_moment_unless_it_keeps_its_own(url):
+    own_loop(url, tx := optax.adam(0.1), lambda w: 0 * w + 3, 10, start := jnp.zeros((3, 4)))
+    _, state = own_loop(url, tx, None, 0, start)
+    assert state[0].count == 10 and not state[0].mu.any()
+    np.testing.assert_allclose(state[0].nu, 9 * (1 - 0.999**10), rtol=1e-4)
+    _, state = own_loop(url, dj.share_state(tx, None), None, 0, start)
+    assert not optax.tree.get(state, "nu").any()
+
+
+def test_an_optimizers_copy_of_the_parameters_follows_the_model(url):
+    tx = optax.contrib.schedule_free_sgd(0.5)
+    first, _ = own_loop(url, tx, lambda w: w - 3, 60, jnp.zeros(2), every=5, delay=0)
+    later, state = own_loop(url, tx, lambda w: w - 3, 62, jnp.full(2, -50.0))
+    np.testing.assert_allclose([first, later, state.z], 3, atol=0.05)
+
+
+def rate(count):
+    return count + 1.0
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [dj.accumulate(dj.allreduce(optax.sgd(rate)), 4), optax.MultiSteps(optax.sgd(rate), 4)],
+    ids=["accumulate", "MultiSteps"],
+)
+def test_a_joiners_schedule_follows_the_run_in_its_own_unit(url, tx):
+    fit(url, 12, tx)
+    assert fit(url, 24, tx, "late").params[0] == sum(range(1, 7))
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_an_own_loops_schedule_follows_the_run(url, is_restored):
+    tx, start = optax.sgd(rate), jnp.zeros(1)
+    _, old = own_loop(url, tx, lambda w: 0 * w - 1, 2, start)
+    own_loop(url, tx, lambda w: 0 * w - 1, 5, start)
+    again = tx._replace(init=lambda _: old) if is_restored else tx
+    assert own_loop(url, again, lambda w: 0 * w - 1, 8, start)[0][0] == sum(range(1, 9))
+
+
+def test_a_joiners_damper_follows_the_run(url):
+    Walker(url, "a", 0.0, {"w": np.zeros(1)}).walk(10).finish()
+    damper, island = dj.damping.padadamp(1, rate=1.0), dj.Island(url)
+    options = {"workers": 1, "steps": 13, "log_every": 1, "island": island, "batch_size": damper}
+    tx = dj.allreduce(optax.chain(optax.sgd(1.0), dj.damping.scale_by_damper()))
+    result = dj.fit(lambda p, x: climb(p["w"], x), {"w": np.zeros(1)}, tx, np.ones(64), **options)
+    assert np.diff(result.history["examples"]).tolist() == [12, 13]
+
+
+def test_what_comes_out_is_the_runs_model(url, tmp_path):
+    """The outer rate halves the island's steps, so its own model is not the run's."""
+    island, seen = dj.Island(url, every=10, delay=0, **PLAIN | {"outer": optax.sgd(0.5)}), []
+    options = {"batch_size": 4, "steps": 25, "log_every": 15, "checkpoint_dir": tmp_path / "own"}
+    evaluate = lambda w: seen.append(float(w[0])) or {}  # noqa: E731
+    result = dj.fit(
+        climb, np.zeros(1), SGD, ONES, workers=2, island=island, evaluate=evaluate, **options
+    )
+    assert seen == [5, 12.5] and result.history["bytes_sent"][-1] > 25 * 4 + 1000
+    assert result.params[0] == dj.load(url)[0] == dj.load(tmp_path / "own")[0] == 12.5
+
+
+@pytest.mark.slow
+def test_batch_statistics_are_pooled_and_stored(url, tmp_path):
+    def model():
+        return nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
+
+    def train(mean, size):
+        island, data = (
+            dj.Island(url, every=4, delay=0, min_islands=2),
+            np.full((size, 2), mean, "f"),
+        )
+        options = {"batch_size": size, "steps": 30, "workers": 1, "island": island}
+        return dj.fit(lambda m, x: m(x).sum(-1), model(), SGD, data, **options).model.mean[...]
+
+    means = together(lambda: train(0, 6), lambda: train(8, 2))
+    file = tmp_path / "model.safetensors"
+    assert main(["export", url, str(file)]) == 0
+    means += [dj.load(url, model()).mean[...], load_file(file)["model_state.mean"]]
+    np.testing.assert_allclose(means, 2, rtol=1e-4)
+
+
+def test_frozen_weights_must_be_the_runs_and_come_from_like(url):
+    def train(base, steps):
+        start, island = {"base": base, "adapter": np.zeros(1)}, dj.Island(url, **PLAIN)
+        options = {"trainable": {"base": False, "adapter": True}, "island": island, "workers": 1}
+        losses = lambda p, x: climb(p["adapter"], x)  # noqa: E731
+        return dj.fit(losses, start, SGD, ONES, batch_size=4, steps=steps, **options).params
+
+    base = np.random.default_rng(0).normal(size=(8, 8)).astype("f")
+    like = train(base, 2)
+    train(base * (1 + 1e-6), 3)
+    for other in (base.T, base + 0.02):
+        with pytest.raises(ValueError, match="other frozen weights: base differs"):
+            train(other, 4)
+    loaded = dj.load(url, like)
+    assert loaded["adapter"][0] == 3 and loaded["base"] is like["base"]
+
+
+@pytest.mark.parametrize("had_island", [True, False])
+def test_a_checkpoint_of_another_run_is_refused_but_may_start_one(url, tmp_path, had_island):
+    saves = {"checkpoint_dir": tmp_path / "own"}
+    fit(f"{url}old", 300, **saves, **{} if had_island else {"island": None})
+    fit(url, 2)
+    with pytest.raises(ValueError, match="not of the run in"):
+        fit(url, 310, **saves)
+    assert dj.load(url)[0] == 2 and fit(f"{url}new", 310, **saves).params[0] == 310
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_sigterm_hands_in_what_was_trained(url, tmp_path, saves):
+    def terminate(step, _):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    options = {"every": 1000, "log_every": 7, "checkpoint_dir": tmp_path / "own" if saves else None}
+    with pytest.raises(SystemExit, match="143"):
+        fit(url, 20, callback=terminate, **options)
+    assert dj.load(url)[0] == 7 and fit(url, 20, **options).params[0] == 20
+
+
+def test_steps_that_only_the_checkpoint_has_are_handed_in_after_a_crash(url, tmp_path):
+    options = {"every": 1000, "log_every": 7, "checkpoint_dir": tmp_path / "own"}
+    with pytest.raises(ZeroDivisionError):
+        fit(url, 20, callback=lambda step, _: 1 / (14 - step), **options)
+    assert dj.load(url)[0] == 0 and fit(url, 20, **options).params[0] == 20
+
+
+def test_a_resumed_island_keeps_its_order_of_data(url, tmp_path):
+    def train(steps):
+        island = dj.Island(url, name="a", **PLAIN)
+        loader = lambda _: list(np.random.default_rng(island.seed).permutation(40).reshape(-1, 4))  # noqa: E731
+        options = {"batch_size": 4, "workers": 1, "checkpoint_dir": tmp_path / "own"}
+        losses = lambda w, rows: -4 * w[rows]  # noqa: E731
+        return dj.fit(losses, jnp.zeros(40), SGD, loader, steps=steps, island=island, **options)
+
+    train(5)
+    assert train(10).params.tolist() == [1] * 40
