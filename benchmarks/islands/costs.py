@@ -1,11 +1,13 @@
-"""What an island costs: its memory, and the traffic and time of a round.
+"""What an island costs: its memory, the size of its store, and its requests.
 
     python -m benchmarks.islands.costs
 
 The islands have the default settings, and a step only adds a number to the parameters.
 """
 
+import collections
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import re
@@ -18,7 +20,7 @@ import numpy as np
 from benchmarks import network, s3
 from benchmarks.speed import timing
 
-LEAVES, ROUNDS = 32, 12
+LEAVES, ROUNDS = 32, 100
 
 
 def in_processes(function, *arguments):
@@ -42,58 +44,79 @@ def megabytes(field):
 
 
 def memory(folder, size, name):
-    """Beyond the parameters, in MB: between rounds, and at the peak, a snapshot included."""
+    """Beyond the parameters, in MB: between rounds, and at the peak, snapshots included."""
     import decentjax as dj
 
     params, step = model(size)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
-    with dj.Island(folder, name=name, every=4, delay=1, min_islands=2, grace=600) as island:
+    with dj.Island(folder, name=name, min_islands=2) as island:
         params = island.join(params)
-        for _ in range(ROUNDS):
+        while island._rounds.replica.round < ROUNDS:
             params = island.step(step(params))
+            time.sleep(0.5)
         between = megabytes("VmRSS") - before
         island.finish(params)
     return between, megabytes("VmHWM") - before
 
 
-def rounds(url, host, count):
-    """The seconds of each round, with all waited for, and the MB up and down in a usual one."""
+def with_peak_size(folder, work):
+    """`work()`, and the most MB that `folder` held meanwhile."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        result, peak = pool.submit(work), 0
+        while not concurrent.futures.wait([result], 0.1).done:
+            with contextlib.suppress(FileNotFoundError):
+                peak = max(peak, sum(path.stat().st_size for path in Path(folder).rglob("*")))
+    return result.result(), peak / 1e6
+
+
+def requests(url, namespace, step_seconds, seconds=40):
+    """Requests a second, by kind, with a round every 5 s."""
     import decentjax as dj
 
-    network.enter(host.namespace)
-    params, step = model(2**20)
-    settings = {"every": 1, "fragments": 1, "delay": 0, "min_islands": count, "grace": 600}
-    with dj.Island(url, name=host.address, **settings) as island:
-        params, marks = island.join(params), []
-        for _ in range(ROUNDS + 1):
-            params = island.step(step(params))
-            marks.append((time.monotonic(), host.bytes_sent() / 1e6, host.bytes_received() / 1e6))
-        island.finish(params)
-    return np.diff(marks, axis=0)
+    network.enter(namespace)
+    os.environ |= s3.environment()
+    (params, step), counts = model(2**20), collections.Counter()
+
+    def counted(name, method):
+        def call(key, *arguments, **options):
+            counts[name] += bool(key)
+            return method(key, *arguments, **options)
+
+        return call
+
+    with dj.Island(url, every=20) as island:
+        for name in ("stamps", "read", "write", "create", "delete"):
+            setattr(island.store, name, counted(name, getattr(island.store, name)))
+        params = island.join(params)
+        for length in (20, seconds):
+            counts.clear()
+            for _ in range(round(length / step_seconds)):
+                params = island.step(step(params))
+                time.sleep(step_seconds)
+    kinds = counts["stamps"], counts["write"] + counts["create"], counts["read"], counts["delete"]
+    return np.divide(kinds, seconds)
 
 
 def main():
-    os.environ |= {"JAX_PLATFORMS": "cpu"} | s3.environment("10.77.0.1")
-    rows = []
-    for size in (10**7, 10**8):
-        with tempfile.TemporaryDirectory() as folder:
-            used = np.max(in_processes(memory, *((folder, size, name) for name in "ab")), axis=0)
-        rows.append([f"{size:,}", *(f"{x:,.0f} MB, {x / (4e-6 * size):.1f} models" for x in used)])
-    timing.table("Memory, with two islands", ["parameters", "between rounds", "peak"], rows)
+    os.environ |= {"JAX_PLATFORMS": "cpu"}
+    size = 10**8
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [(folder, size, name) for name in "ab"]
+        used, stored = with_peak_size(folder, lambda: np.max(in_processes(memory, *jobs), axis=0))
+    cells = [f"{x:,.0f} MB, {x / (4e-6 * size):.1f} models" for x in (*used, stored)]
+    header = ["parameters", "between rounds", "peak", "the store's peak"]
+    timing.table("Memory, with two islands", header, [[f"{size:,}", *cells]])
     if reason := network.unavailable() or s3.unavailable():
-        return print(f"\nRounds were not measured: {reason}.")
-    rows, links = [], network.network(9, [None] + ["100mbit"] * 8, round_trip=0.05)
-    with tempfile.TemporaryDirectory() as folder, links as (store, *hosts):
-        s3.Server(Path(folder), store.address, store.prefix)
-        for n in (2, 4, 8):
-            runs = in_processes(rounds, *((f"s3://runs/{n}", host, n) for host in hosts[:n]))
-            seconds, *traffic = np.concatenate(runs).T
-            rows.append(
-                [n, timing.figure(seconds), *(timing.number(np.median(x)) for x in traffic)]
-            )
-    title = "A round of a million parameters, at 100 Mbit/s and 50 ms"
-    timing.table(title, ["islands", "seconds", "MB up", "MB down"], rows)
+        return print(f"\nRequests were not counted: {reason}.")
+    rows, paces = [], {"2": [0.25] * 2, "3, unequal": [0.25, 0.75, 2.5], "8": [0.25] * 8}
+    with tempfile.TemporaryDirectory() as folder, network.network(1) as [host]:
+        s3.Server(Path(folder), prefix=host.prefix)
+        for i, (name, steps) in enumerate(paces.items()):
+            rates = in_processes(requests, *((f"s3://runs/{i}", host.namespace, x) for x in steps))
+            rows.append([name, *(f"{x:.2f}" for x in np.max(rates, axis=0))])
+    title = "An island's requests a second, at most, with a round every 5 s"
+    timing.table(title, ["islands", "LIST", "PUT", "GET", "DELETE"], rows)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
     python -m benchmarks.islands.soak [--faults 200] [--seed 0] [--store directory|s3]
 
-They train the language model for a number of tokens, twice: undisturbed, and with seeded faults
-that are spread over the first nine tenths of it and may overlap. The rate follows the tokens that
-rounds have counted. With S3, each process has a network namespace, which needs root.
+They differ in speed, and train the language model for a number of the run's steps, twice:
+undisturbed, and with seeded faults that are spread over the first nine tenths of it and may
+overlap. A ledger counts every step that any of them trained. With S3, each process has a network
+namespace, which needs root.
 """
 
 import argparse
@@ -25,13 +26,14 @@ from pathlib import Path
 
 from benchmarks import network, s3
 
-NAMES = ("paris", "tokyo", "lima", "oslo")
+#: Each island's steps are slowed to so many seconds, so that faults overlap little on any machine.
+NAMES = {"paris": 0.025, "tokyo": 0.025, "lima": 0.05, "oslo": 0.1}
 ROWS, CONTEXT, RATE = 8, 32, 0.004
-SETTINGS = {"every": 20, "fragments": 2, "grace": 1.5}
-#: Steps are slowed to this, so that faults overlap little on any machine.
-STEP_SECONDS, STEPS_A_FAULT, LEAST_STEPS = 0.025, 70, 2000
+SETTINGS = {"fragments": 2, "grace": 1.5}
+STEPS_A_FAULT, LEAST_STEPS = 100, 1600
 #: A store takes long to restart, so that is one fault in 50.
 FAULTS = ("kill", "stop", "cut", "late join", "corrupt", "NaN parameters", "NaN delta")
+FAULTS += ("divergence", "SIGTERM", "power cut")
 #: Only a hang goes so many seconds without a round.
 HANG = 180
 
@@ -43,21 +45,29 @@ def task():
     return model, *language.split_windows(language.read_text(), CONTEXT, held_out=4096)
 
 
-class Unplugged:
-    """A directory that fails while `cut` is set, as one over a network does."""
+def unplug(store, cut):
+    """Make a directory fail while `cut` is set, as one over a network does."""
+    from decentjax._buckets import StoreError
 
-    def __init__(self, folder, cut):
-        from obstore.store import LocalStore
-
-        self.store, self.cut = LocalStore(folder, mkdir=True), cut
-
-    def __getattr__(self, method):
+    def guarded(method):
         def call(*args, **options):
-            if self.cut.value:
-                raise ConnectionError("the link is cut")
-            return getattr(self.store, method)(*args, **options)
+            if cut.value:
+                raise StoreError("The link is cut.")
+            return method(*args, **options)
 
         return call
+
+    for name in ("stamps", "read", "write", "create", "delete"):
+        setattr(store, name, guarded(getattr(store, name)))
+
+
+def identity(stat):
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns}"
+
+
+def note_synced_files(path):
+    file, fsync = path.open("a", buffering=1), os.fsync
+    os.fsync = lambda fd: (fsync(fd), file.write(identity(os.fstat(fd)) + "\n"))
 
 
 class Record(logging.Handler):
@@ -73,7 +83,7 @@ class Record(logging.Handler):
         print(json.dumps({"time": time.time(), **fields}), file=self.file)
 
 
-def be_an_island(name, url, tokens, path, namespace, cut, poisoned, trained):
+def be_an_island(name, url, steps, path, namespace, cut, rate_factor, trained):
     if namespace:
         network.enter(namespace)
     import jax
@@ -88,44 +98,47 @@ def be_an_island(name, url, tokens, path, namespace, cut, poisoned, trained):
     logger = logging.getLogger("decentjax.islands")
     logger.addHandler(record := Record(path))
     logger.setLevel(logging.INFO)
-    (model, rows, _), adam = task(), optax.adam(1.0, b2=0.99)
+    note_synced_files(path.parent / "synced")
+    (model, rows, _), (tx, _) = task(), language.adamw(RATE, steps)
 
     @jax.jit
-    def step(model, state, batch, rate):
-        grads = jax.grad(lambda model: language.token_losses(model, batch).mean())(model)
-        updates, state = adam.update(grads, state)
-        return optax.tree.add_scale(model, rate, updates), state
+    def step(model, state, batch, factor):
+        loss, grads = jax.value_and_grad(lambda x: language.token_losses(x, batch).mean())(model)
+        updates, state = tx.update(grads, state, model)
+        return optax.tree.add_scale(model, factor, updates), state, loss
 
-    state = adam.init(model)
-    step(model, state, rows[:ROWS], 0.0)
-    with dj.Island(url if namespace else Unplugged(url, cut), name=name, **SETTINGS) as island:
+    step(model, state := tx.init(model), rows[:ROWS], 0.0)
+    with dj.Island(url, name=name, **SETTINGS) as island, dj.SigtermNotice() as notice:
+        if not namespace:
+            unplug(island.store, cut)
         try:
-            model, rng = island.join(model), np.random.default_rng(island.seed)
+            model, state = island.join(model, state=state)
         except OSError:  # The store is away. This island is started again.
             sys.exit(3)
         record.write(joined=island._rounds.island)
-        while (done := island._rounds.replica.position.weight / tokens) < 1:
-            began, rate = time.monotonic(), RATE * min(0.02 + 20 * done, 1 - done)
-            rate = np.nan if poisoned.value else rate
-            model, state = step(model, state, rng.choice(rows, ROWS), rate)
-            trained.value += ROWS * CONTEXT
-            try:
-                model = island.step(model, weight=ROWS * CONTEXT)
-            except FloatingPointError:
-                sys.exit(3)
-            time.sleep(max(began + STEP_SECONDS - time.monotonic(), 0))
-        island.finish(model)
+        rng = np.random.default_rng(island.seed)
+        try:
+            while island.steps < steps and not notice.received:
+                began = time.monotonic()
+                model, state, loss = step(model, state, rng.choice(rows, ROWS), rate_factor.value)
+                trained.value += 1
+                model, state = island.step(model, ROWS * CONTEXT, state=state, loss=loss)
+                time.sleep(max(began + NAMES[name] - time.monotonic(), 0))
+            island.finish(model, state=state)
+        except FloatingPointError:
+            sys.exit(3)
+    sys.exit(3 * notice.received)
 
 
 class Run:
     """Keeps the islands running, as a cluster's scheduler would, and reads what they log."""
 
-    def __init__(self, context, folder, tokens, hosts, server):
-        self.context, self.folder, self.tokens = context, folder, tokens
+    def __init__(self, context, folder, steps, hosts, server):
+        self.context, self.folder, self.steps = context, folder, steps
         self.hosts, self.server = hosts, server
         self.url = f"s3://runs/{folder.name}" if server else str(folder / "store")
         self.cuts = {name: context.RawValue("b") for name in NAMES}
-        self.processes, self.poisons, self.trained, self.files = {}, {}, {}, {}
+        self.processes, self.rate_factors, self.trained, self.files = {}, {}, {}, {}
         self.events, self.rounds, self.later, self.away = [], {}, [], set()
         self.paths, self.ended = {}, {}
         folder.mkdir()
@@ -135,15 +148,15 @@ class Run:
         path.touch()
         self.paths[name] = path
         self.files[path], self.trained[path] = path.open(), self.context.RawValue("q")
-        self.poisons[name] = self.context.RawValue("b")
+        self.rate_factors[name] = self.context.RawValue("d", 1.0)
         namespace = self.hosts and self.hosts[name].namespace
-        shared = self.cuts[name], self.poisons[name], self.trained[path]
-        arguments = name, self.url, self.tokens, path, namespace, *shared
+        shared = self.cuts[name], self.rate_factors[name], self.trained[path]
+        arguments = name, self.url, self.steps, path, namespace, *shared
         self.processes[name] = self.context.Process(target=be_an_island, args=arguments)
         self.processes[name].start()
 
     def look(self):
-        """Returns the share of the tokens that is done."""
+        """Returns the share of the steps that is done."""
         for path, file in self.files.items():
             while (line := file.readline()).endswith("\n"):
                 self.events.append(event := json.loads(line) | {"path": path})
@@ -159,7 +172,8 @@ class Run:
             if code:
                 self.ended.setdefault(self.paths.get(name), time.time())
                 self.start(name)
-        return sum(m["weight"] for e in self.rounds.values() for m in e["markers"]) / self.tokens
+        markers = (m for e in self.rounds.values() for m in e["markers"] if m["accepted"])
+        return max((marker["step"] for marker in markers), default=0) / self.steps
 
     def cut(self, name, is_cut):
         if self.hosts:
@@ -192,9 +206,14 @@ class Run:
         elif fault == "cut":
             self.cut(name, True)
             until(seconds, lambda: self.cut(name, False))
-        elif fault == "NaN parameters":
-            self.poisons[name].value = 1
+        elif fault in ("NaN parameters", "divergence"):
+            self.rate_factors[name].value = 1000 if fault == "divergence" else math.nan
             until(1)
+        elif fault == "SIGTERM":
+            process.terminate()
+            until(1)
+        elif fault == "power cut":
+            return self.cut_power()
         elif fault == "restart of the store" and self.server:
             self.server.kill()
             self.server.start()
@@ -206,6 +225,21 @@ class Run:
             return self.tamper(fault, rng)
         return True
 
+    def cut_power(self):
+        """All islands die. A directory loses the contents of each file that wasn't synced."""
+        if self.away:
+            return False
+        for name, process in self.processes.items():
+            process.kill()
+            process.join()
+            self.ended[self.paths[name]] = time.time()
+        if not self.server:
+            synced = set((self.folder / "synced").read_text().splitlines())
+            for path in Path(self.url).rglob("*"):
+                if path.is_file() and identity(path.stat()) not in synced:
+                    path.write_bytes(b"")
+        return True
+
     def tamper(self, fault, rng):
         from decentjax.islands._log import Entry, Log
         from decentjax.islands._store import Store
@@ -213,12 +247,13 @@ class Run:
         with contextlib.suppress(OSError):
             log = Log(Store(self.url))
             log.store.open(make=False)
-            run, head = log.describe(), log.listing().head
+            log.describe()
+            head = log.listing().head
             if fault == "corrupt":
                 times = {
-                    f"{folder}/{name}": at
+                    f"{folder}/{name}": at.time
                     for folder in ("islands-data", "islands-log")
-                    for name, at in log.store.times(folder).items()
+                    for name, at in log.store.stamps(folder).items()
                     if not name.startswith(("alive", "ask", "left"))
                 }
                 key = rng.choice(sorted(times, key=times.get)[-12:])
@@ -227,10 +262,11 @@ class Run:
                 log.store.write(key, bytes(data))
                 return True
             for round_ in (head, head + 1):
-                size = run["delta_bytes"][(run["first"] + round_) % SETTINGS["fragments"]]
-                marker = {"island": "1.nan", "weight": 1e6, "step": 0, "seconds": 0.0}
-                marker["base"] = self.rounds[max(self.rounds)]["state"]
-                marker["checksum"] = log.write_data(round_, "delta.1.nan", b"\xff" * size)
+                marker = self.rounds[max(self.rounds)]["markers"][0] | {"island": "1.nan"}
+                marker |= {"base": self.rounds[max(self.rounds)]["state"], "compressor": "None"}
+                marker["statistics"], turn = {}, (log.run["first"] + round_) % SETTINGS["fragments"]
+                nans = b"\xff" * log.run["outer"]["state_bytes"][turn]
+                marker["checksum"] = log.write_data(round_, "delta.1.nan", nans)
                 log.write(Entry("marker", round_, "1.nan"), **marker)
             return True
         return False
@@ -253,7 +289,7 @@ class Run:
         assert inflicted == faults, f"the run ended after {len(inflicted)} faults"
 
     def check(self):
-        """Returns the longest time between two rounds, and how many rounds were lost.
+        """Returns the longest time between rounds, the rounds lost, and the share of steps counted.
 
         A round is lost if it is corrupted, and all who had applied it die before another has.
         """
@@ -268,16 +304,21 @@ class Run:
                 seen[event["round"]].append(event)
         assert sorted(self.rounds) == list(range(len(self.rounds)))
         markers = [(r, marker) for r, event in self.rounds.items() for marker in event["markers"]]
-        deltas = collections.Counter(m["checksum"] for _, m in markers if m["weight"])
+        deltas = collections.Counter(
+            m["checksum"] for _, m in markers if m["steps"] and m["checksum"]
+        )
         assert max(deltas.values()) == 1, "a delta counted twice"
         trained = {e["joined"]: self.trained[e["path"]].value for e in self.events if "joined" in e}
         counted = collections.Counter()
         for round_, marker in markers:
-            counted[marker["island"], round_ % SETTINGS["fragments"]] += marker["weight"]
-        for (island, _), weight in counted.items():
-            assert weight <= trained.get(island, 0), f"{island} counted for more than it trained"
+            counted[marker["island"], round_ % SETTINGS["fragments"]] += marker["steps"] * (
+                marker["factor"] > 0
+            )
+        for (island, _), steps in counted.items():
+            assert steps <= trained.get(island, 0), f"{island} counted for more than it trained"
         times = [self.rounds[round_]["time"] for round_ in sorted(self.rounds)]
-        return max(b - a for a, b in itertools.pairwise(times)), lost
+        reached = sum(counted.values()) / SETTINGS["fragments"] / sum(trained.values())
+        return max(b - a for a, b in itertools.pairwise(times)), lost, reached
 
     def loss(self):
         import decentjax as dj
@@ -299,10 +340,10 @@ def main(argv=None):
     rng, faults = random.Random(args.seed), []
     while len(faults) < args.faults:
         faults += rng.sample(FAULTS, len(FAULTS))
-    faults = ["restart of the store" if i % 50 == 7 else faults[i] for i in range(args.faults)]
+    for place in range(7, args.faults, 50):
+        faults.insert(place, "restart of the store")
+    faults = faults[: args.faults]
     steps = max(STEPS_A_FAULT * args.faults, LEAST_STEPS)
-    # Each fragment counts the tokens.
-    tokens = steps * ROWS * CONTEXT * len(NAMES) * SETTINGS["fragments"] * 0.7
 
     with contextlib.ExitStack() as stack:
         folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -320,13 +361,14 @@ def main(argv=None):
         context.set_forkserver_preload(["decentjax", "decentjax._language"])
         losses = []
         for name, planned in (("undisturbed", []), ("disturbed", faults)):
-            run, began = Run(context, folder / name, tokens, hosts, server), time.monotonic()
+            run, began = Run(context, folder / name, steps, hosts, server), time.monotonic()
             run.train(planned, rng)
-            longest, lost = run.check()
+            longest, lost, reached = run.check()
             sizes = [len(event["markers"]) for event in run.rounds.values()]
             losses.append(run.loss())
             print(
-                f"{name}: {len(run.rounds)} rounds agree, {lost} lost with their last holder, "
+                f"{name}: {len(run.rounds)} rounds agree, {lost} lost to corruption, "
+                f"{reached:.1%} of the trained steps reached the model, "
                 f"{sum(sizes) / len(sizes):.1f} islands a round, {len(run.files)} starts, "
                 f"{time.monotonic() - began:.0f} s, at most {longest:.1f} s between rounds, "
                 f"held-out loss {losses[-1]:.4f}",
@@ -334,7 +376,7 @@ def main(argv=None):
             )
     print(f"{len(faults)} faults: {dict(collections.Counter(faults))}")
     print(f"The loss differs by {losses[1] / losses[0] - 1:+.1%}.")
-    return int(losses[1] > 1.03 * losses[0])
+    return int(losses[1] > 1.03 * losses[0] or reached < 0.9)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,20 @@
 import ast
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from decentjax import compression
-from decentjax._trees import PyTree
+from decentjax._trees import PyTree, nbytes
 from decentjax.compression import Codec, Compressor
 from decentjax.islands._store import DamageError
 
 EXACT = "None"
+#: Of the leaves that share a program.
+_MOST_LEAVES, _MOST_BYTES = 32, 2**18
 
 
 def name_of_compressor(compressor: Compressor | None) -> str:
@@ -44,8 +47,15 @@ def compressor_named(name: str) -> Compressor | None:
     raise DamageError(f"{name!r:.80} is no compressor that this island knows")
 
 
-def coder_for(compressor: Compressor | None, like: Any) -> "Coder":
-    return _coder(_Same(compressor), like)
+def coders_for(compressor: Compressor | None, likes: Sequence[Any]) -> list["Coder"]:
+    """Each takes the next few leaves. Small ones share a program, since a call costs more."""
+    groups: list[list[Any]] = []
+    for like in likes:
+        if groups and len(groups[-1]) < _MOST_LEAVES and nbytes([*groups[-1], like]) < _MOST_BYTES:
+            groups[-1].append(like)
+        else:
+            groups.append([like])
+    return [_coder(_Same(compressor), tuple(group)) for group in groups]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,25 +66,40 @@ class _Same:
 
 
 @functools.lru_cache(maxsize=512)
-def _coder(key: _Same, like: Any) -> "Coder":
-    return Coder(key.compressor, like)
+def _coder(key: _Same, likes: tuple[Any, ...]) -> "Coder":
+    return Coder(key.compressor, likes)
 
 
 class Coder:
-    """For one shape, so that equal layers are compiled once. A payload is a list of arrays."""
+    """Encodes a list of leaves as a list of arrays. Equal layers use the same one."""
 
-    def __init__(self, compressor: Compressor | None, like: Any) -> None:
-        self.encode: Any = lambda leaf, seed, index: [leaf]
-        self.decode: Any = lambda payload: payload[0]
-        self.payload = [like]
+    def __init__(self, compressor: Compressor | None, likes: tuple[Any, ...]) -> None:
+        self.encode: Any = lambda leaves, seed, first: leaves
+        self.decode: Any = lambda payload: payload
+        self.count, self.payload, self._likes = len(likes), list(likes), likes
+        self._is_compiled = compressor is None
         if compressor is None:
             return
-        codec = Codec(compressor, like)
+        known = {like: Codec(compressor, like) for like in set(likes)}
+        codecs = [known[like] for like in likes]
 
-        def encode(leaf: Any, seed: Any, index: Any) -> PyTree:
-            key = jax.random.fold_in(jax.random.key(seed), index) if compressor.needs_key else None
-            return codec.encode(leaf, key)
+        def encode(leaves: list[Any], seed: Any, first: Any) -> PyTree:
+            key = jax.random.key(seed) if compressor.needs_key else None
+            return [
+                codec.encode(leaf, None if key is None else jax.random.fold_in(key, first + i))
+                for i, (codec, leaf) in enumerate(zip(codecs, leaves, strict=True))
+            ]
 
-        self.encode = jax.jit(encode)
-        self.payload, tree = jax.tree.flatten(self.encode.eval_shape(like, np.uint32(0), 0))
-        self.decode = jax.jit(lambda payload: codec.decode(jax.tree.unflatten(tree, payload)))
+        def decode(payload: list[Any]) -> list[Any]:
+            return list(map(Codec.decode, codecs, jax.tree.unflatten(tree, payload)))
+
+        self.encode, self.decode = jax.jit(encode), jax.jit(decode)
+        self.payload, tree = jax.tree.flatten(self.encode.eval_shape(list(likes), np.uint32(0), 0))
+
+    def compile(self) -> None:
+        if not self._is_compiled:
+            payload = self.encode(
+                [np.zeros(x.shape, x.dtype) for x in self._likes], np.uint32(0), 0
+            )
+            self.decode(list(map(np.asarray, jax.tree.leaves(payload))))
+            self._is_compiled = True

@@ -59,6 +59,8 @@ class Mailbox:
     #: Whether there was a step since the island last asked to be waited for.
     stepped: bool = False
     finishing: bool = False
+    #: Whether the rounds have compiled their compressor.
+    is_ready: bool = False
     #: The seconds that training may take to answer a call, and between its offers.
     slack: float = 0.0
     interval: float = 0.0

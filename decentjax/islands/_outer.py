@@ -15,7 +15,7 @@ import numpy as np
 
 from decentjax._trees import PyTree
 from decentjax.compression import Compressor
-from decentjax.islands._compressors import Coder, coder_for, compressor_named, name_of_compressor
+from decentjax.islands._compressors import Coder, coders_for, compressor_named, name_of_compressor
 from decentjax.islands._eager import evaluate
 from decentjax.islands._records import checksum
 from decentjax.mixers import Cut
@@ -138,9 +138,13 @@ class Fragment:
     def _coders(self, name: str) -> list[Coder]:
         if name not in self._known_coders:
             with self.on_host():
-                compressor = self.compressor(name)
-                self._known_coders[name] = [coder_for(compressor, x) for x in self.leaves]
+                self._known_coders[name] = coders_for(self.compressor(name), self.leaves)
         return self._known_coders[name]
+
+    def compile(self, name: str) -> None:
+        with self.on_host():
+            for coder in self._coders(name):
+                coder.compile()
 
     def delta_bytes(self, name: str) -> int:
         return size_of(like for coder in self._coders(name) for like in coder.payload)
@@ -152,15 +156,18 @@ class Fragment:
 
     def encode(self, name: str, delta: Arrays, seed: int) -> bytes:
         with self.on_host():
-            pairs = enumerate(zip(self._coders(name), delta, strict=True))
-            payloads = [coder.encode(leaf, np.uint32(seed), i) for i, (coder, leaf) in pairs]
+            payloads, first = [], 0
+            for coder in self._coders(name):
+                leaves, first = delta[first : first + coder.count], first + coder.count
+                payloads.append(coder.encode(leaves, np.uint32(seed), first))
             return pack(map(np.asarray, jax.tree.leaves(payloads)))
 
     def decode(self, name: str, data: Any) -> Iterator[np.ndarray]:
         """A piece at a time, to spare the memory. Call it under `on_host`."""
         coders = self._coders(name)
         arrays = iter(unpack(data, (like for coder in coders for like in coder.payload)))
-        return (np.asarray(c.decode([next(arrays) for _ in c.payload])) for c in coders)
+        decoded = (coder.decode([next(arrays) for _ in coder.payload]) for coder in coders)
+        return (np.asarray(piece) for pieces in decoded for piece in pieces)
 
     def step(self, part: Part, deltas: Sequence[tuple[float, str, Any]]) -> Part:
         """The outer step along a sum of deltas, each a factor, a compressor's name and its bytes.

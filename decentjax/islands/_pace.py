@@ -97,7 +97,8 @@ class Pace:
         """What to do next after `step` steps. It waits only under a `delay`, or to finish."""
         mailbox, waits, delay = self._mailbox, self._mailbox.finishing, self._choices.delay
         with mailbox.changed:
-            self._wait(lambda: True)
+            # Islands drift apart fastest at first, so they don't train through the compilation.
+            self._wait(lambda: mailbox.is_ready or step < self._due)
             mailbox.stepped = True
             if self._orders:
                 order, self._taken = self._orders.pop(0)

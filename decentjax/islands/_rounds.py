@@ -123,6 +123,10 @@ class Rounds:
         while not self._stop.is_set():
             try:
                 member.busy_since = member.busy_since or time.monotonic()
+                if not mailbox.is_ready:  # While training compiles its own step.
+                    for fragment in self.replica.fragments:
+                        fragment.compile(self.replica.position.plan["compressor"])
+                    mailbox.is_ready = True
                 if self._look():
                     self._worked_at = time.monotonic()
                     continue
