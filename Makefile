@@ -52,8 +52,9 @@ bench: $(VENV)/torchft
 	$(BIN)/pip install --quiet --no-deps grab-sampler==0.1.3
 	$(BIN)/python -m benchmarks.speed $(SECTIONS)
 
-bench-islands: $(VENV)/torchft
-	$(BIN)/python -m benchmarks.islands.links
+bench-islands: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.islands.quality --store directory
+	$(BIN)/python -m benchmarks.islands.quality --store s3
 	$(BIN)/python -m benchmarks.islands.costs
 
 # In a folder of its own, since it needs an older protobuf than the rest.

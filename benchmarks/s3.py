@@ -7,6 +7,7 @@ before the command that starts it, or start it on a host of `network.py`.
 import functools
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import time
@@ -50,8 +51,13 @@ class Server:
         folder.mkdir(exist_ok=True)
         identity = {"name": "tester", "credentials": [KEYS], "actions": ["Admin"]}
         (folder / "identities.json").write_text(json.dumps({"identities": [identity]}))
+        # Its parts talk through sockets in /tmp that are named by their ports. With the usual
+        # ports, servers in different namespaces would reach each other.
+        first = 10_000 + 4 * secrets.randbelow(2000)
+        self.ports = {part: first + i for i, part in enumerate(("master", "filer", "volume"))}
         self.start()
-        shell = [*prefix, "weed", "shell", f"-master={address}:9333", f"-filer={address}:8888"]
+        shell = [*prefix, "weed", "shell"]
+        shell += [f"-{part}={address}:{self.ports[part]}" for part in ("master", "filer")]
         command = b"s3.bucket.create -name runs\n"
         subprocess.run(shell, input=command, check=True, capture_output=True)
 
@@ -60,6 +66,8 @@ class Server:
         options = [f"-ip={self.address}", f"-ip.bind={self.address}", "-master.telemetry=false"]
         options += ["-master.volumeSizeLimitMB=512", "-volume.max=64", "-volume.minFreeSpace=0"]
         options += ["-s3", f"-s3.config={folder}/identities.json", f"-dir={folder}"]
+        options += [f"-{part}.port={port}" for part, port in self.ports.items()]
+        options += [f"-s3.port.grpc={self.ports['master'] + 3}"]
         with log.open("w") as file:
             command = [*self.prefix, "weed", "server", *options]
             self.process = subprocess.Popen(command, cwd=folder, stderr=file)

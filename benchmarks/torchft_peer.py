@@ -10,8 +10,8 @@ from datetime import timedelta
 from pathlib import Path
 
 TARGET, PORT = Path(sys.prefix, "torchft"), 29510
-#: Its default of 60 s would make each fault cost a minute.
-TIMEOUT = timedelta(seconds=10)
+#: Its default of 60 s is too short for the slowest link.
+TIMEOUT = timedelta(seconds=600)
 
 
 def _import():
@@ -27,7 +27,7 @@ def lighthouse(address, min_replicas):
     return _import().coordination.LighthouseServer(f"{address}:{PORT}", min_replicas)
 
 
-def diloco(model, inner, address, lighthouse, every, fragments=1, delay=0, outer=(1.0, 0.5)):
+def diloco(model, inner, address, lighthouse, every, outer, fragments=2, delay=0, alpha=0.0):
     """A context in which each of `inner`'s steps does what DiLoCo needs."""
     import torch
 
@@ -40,6 +40,7 @@ def diloco(model, inner, address, lighthouse, every, fragments=1, delay=0, outer
         min_replica_size=1,
         use_async_quorum=False,
         timeout=TIMEOUT,
+        quorum_timeout=TIMEOUT,
         rank=0,
         world_size=1,
         store_addr=address,
@@ -55,6 +56,7 @@ def diloco(model, inner, address, lighthouse, every, fragments=1, delay=0, outer
     outers = [torch.optim.SGD(part.parameters(), *outer, nesterov=True) for part in parts]
     # One message for each fragment, or each leaf would cost round trips of its own.
     options = {"pin_memory": False, "use_bucketization": True, "fragment_sync_delay": delay}
+    options["fragment_update_alpha"] = alpha
     return torchft.local_sgd.DiLoCo(manager, parts, inner, outers, every, **options)
 
 

@@ -24,6 +24,7 @@ _RETRIES: Any = {
 }
 #: boto3 renews credentials 15 minutes before they expire, so those that it gives last this long.
 CREDENTIALS_LAST = timedelta(minutes=10)
+_AMAZONS = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 #: obstore's settings, and their names for Azure's command line and in a connection string.
 _AZURE = {
     "account_name": ("AZURE_STORAGE_ACCOUNT", "AccountName"),
@@ -60,8 +61,6 @@ def find_on_s3(bucket: str) -> S3Place:
             raise exceptions.NoCredentialsError
         once = config.Config(connect_timeout=5, retries={"total_max_attempts": 1})
         client = session.client("s3", config=once)
-        ignoring = once.merge(config.Config(ignore_configured_endpoint_urls=True))
-        amazons = session.client("s3", config=ignoring).meta.endpoint_url
         try:
             with contextlib.closing(client):
                 answer = client.head_bucket(Bucket=bucket)
@@ -71,7 +70,7 @@ def find_on_s3(bucket: str) -> S3Place:
         raise StoreError(str(error)) from None
     headers, endpoint = answer["ResponseMetadata"]["HTTPHeaders"], client.meta.endpoint_url
     region = headers.get("x-amz-bucket-region") or session.region_name or "us-east-1"
-    return S3Place(session, region, None if endpoint == amazons else endpoint)
+    return S3Place(session, region, None if _AMAZONS.fullmatch(endpoint) else endpoint)
 
 
 def connect(scheme: str, bucket: str, prefix: str = "") -> Any:

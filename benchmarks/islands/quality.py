@@ -8,6 +8,7 @@ several machines, and a slow link is a pause for each byte that it reads or writ
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import logging
@@ -137,7 +138,7 @@ def scored(url, seed, shares):
 
 def islands(place, members, rate, seed, steps=STEPS):
     """The held-out loss, the last plan, and each island's share of the tokens and of the model."""
-    url, start_at = f"{place}/{time.monotonic_ns()}", time.time() + 4 + 2 * len(members)
+    url, start_at = f"{place}/{time.monotonic_ns()}", time.time() + 16 + len(members)
     jobs = ((url, i, member, rate, steps, seed, start_at) for i, member in enumerate(members))
     tokens, (weights, *_) = zip(*in_processes(be_an_island, *jobs), strict=True)
     shares = np.bincount([member.text for member in members], tokens) / sum(tokens)
@@ -153,15 +154,18 @@ def best_rate(rows):
 
 
 def few(place, seeds):
-    rate, fast = best_rate(8), Member(0.025)
+    rate, fast = best_rate(8), Member(0.04)
     cases = {
         "one island": ([fast], STEPS),
         "two, in 0.8 of the steps": ([fast, fast], STEPS * 4 // 5),
-        "two, one five times slower": ([fast, Member(0.125)], STEPS),
+        "two, one five times slower": ([fast, Member(0.2)], STEPS),
     }
     yield "no island", np.array(in_processes(one_job, *((rate, 8, seed) for seed in seeds))), ""
     for name, (members, steps) in cases.items():
-        runs = [islands(place, members, rate, seed, steps) for seed in seeds]
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:  # They mostly sleep.
+            runs = list(
+                pool.map(functools.partial(islands, place, members, rate, steps=steps), seeds)
+            )
         yield name, np.array([run[0] for run in runs]), runs[-1][1]
 
 
@@ -187,7 +191,7 @@ def unequal(place, seeds):
 def eight(place, seeds):
     rate = best_rate(16)
     yield "allreduce", np.array(in_processes(one_job, *((rate, 16, seed) for seed in seeds))), ""
-    runs = [islands(place, [Member(0.15, 2)] * 8, rate, seed) for seed in seeds]
+    runs = [islands(place, [Member(0.12, 2)] * 8, rate, seed) for seed in seeds]
     yield "eight islands", np.array([run[0] for run in runs]), runs[-1][1]
 
 

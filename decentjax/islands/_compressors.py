@@ -12,6 +12,7 @@ import numpy as np
 from decentjax import compression
 from decentjax._trees import PyTree, nbytes
 from decentjax.compression import Codec, Compressor
+from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._store import DamageError
 
 EXACT = "None"
@@ -38,7 +39,7 @@ def compressor_named(name: str) -> Compressor | None:
     if name == EXACT:
         return None
     try:
-        call: Any = ast.parse(name, mode="eval").body
+        call: Any = ast.parse(name.removesuffix(BY_ROWS), mode="eval").body
         if call.func.id in compression.__all__:
             options = {option.arg: ast.literal_eval(option.value) for option in call.keywords}
             return getattr(compression, call.func.id)(**options)

@@ -154,7 +154,7 @@ class Follower:
         names = ", ".join(map(name_of, new.position.members))
         details = {"round": old.round, "state": new.checksum, "markers": commit["markers"]}
         logger.info("Round %d: %s.", old.round, names, extra=details)
-        if (plan := new.position.plan) != old.position.plan:
+        if (plan := new.position.plan)["round"] != old.position.plan["round"]:
             message = "From round %d on: every=%d, compressor=%s."
             logger.info(message, new.round, plan["every"], plan["compressor"])
 

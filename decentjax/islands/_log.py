@@ -1,12 +1,15 @@
 """The keys of a run in the store, and checked reading and writing of them."""
 
+import contextlib
 import dataclasses
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, NamedTuple
 
+from decentjax._buckets import StoreError
 from decentjax.islands import _format_1 as format_1
 from decentjax.islands import _records as records
 from decentjax.islands._records import FORMAT, checked, checksum, incarnation_of, name_of
@@ -94,8 +97,10 @@ class Log:
         keys = [self.key(Entry("probe", secrets.randbits(60))) for _ in range(_RACES)]
         races = [[in_background(self.store.create, k, b"") for _ in range(_RACERS)] for k in keys]
         tries = [attempt for race in races for attempt in race]
+        began = time.monotonic()
         futures.wait(tries, return_when=futures.FIRST_COMPLETED)
-        done, waiting = futures.wait(tries, 1.0)  # A store may hold the losers for long.
+        # A store may hold the losers for long, but a second winner would be as quick as the first.
+        done, waiting = futures.wait(tries, min(0.1 + time.monotonic() - began, 1.0))
         if not waiting:  # Otherwise they go with the records of dead islands.
             quietly(self.store.delete, keys)
         if any(sum(attempt.result() for attempt in race if attempt in done) > 1 for race in races):
@@ -107,7 +112,7 @@ class Log:
     def describe(self, proposal: dict[str, Any] | None = None) -> dict[str, Any] | None:
         """The run's id, model and settings. If there is no run, `proposal` starts one."""
         if proposal is not None:
-            self.store.create(RUN_FILE, records.sealed({"format": FORMAT, **proposal}))
+            self._race(RUN_FILE, records.sealed({"format": FORMAT, **proposal}))
         data = self.store.read(RUN_FILE, _MOST_BYTES)
         if data is None:
             return None
@@ -120,6 +125,15 @@ class Log:
             )
         self.run = format_1.upgraded_run(run) if self.format == 1 else run
         return self.run
+
+    def _race(self, key: str, data: bytes) -> None:
+        """Returns once someone has created it, even if the store still holds this island's try."""
+        attempt = in_background(self.store.create, key, data)
+        while not futures.wait([attempt], 0.5).done:
+            with contextlib.suppress(StoreError):  # It may be only half there.
+                if self.store.read(key, _MOST_BYTES) is not None:
+                    return
+        attempt.result()
 
     def upgrade(self, listing: Listing) -> None:
         """From now on the run has today's format, and older versions refuse it."""

@@ -31,6 +31,10 @@ class Median:
         return statistics.median_low(list(self._values) or [0.0])
 
     @property
+    def least(self) -> float:
+        return min(list(self._values) or [0.0])
+
+    @property
     def is_settled(self) -> bool:
         return len(self._values) >= 3
 
@@ -84,5 +88,5 @@ class Meter:
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = dict(zip(("link", "is_link_full"), self._link(), strict=True))
         if self._arithmetic.is_settled:
-            figures["round_seconds"] = max(self.seconds(0), self._parts * self._arithmetic.value)
+            figures["round_seconds"] = max(self.seconds(0), self._parts * self._arithmetic.least)
         return figures

@@ -15,7 +15,8 @@ import numpy as np
 
 from decentjax._trees import PyTree
 from decentjax.compression import Compressor
-from decentjax.islands._compressors import Coder, coders_for, compressor_named, name_of_compressor
+from decentjax.islands._by_rows import BY_ROWS, RowCoder
+from decentjax.islands._compressors import coders_for, compressor_named, name_of_compressor
 from decentjax.islands._eager import evaluate
 from decentjax.islands._records import checksum
 from decentjax.mixers import Cut
@@ -132,13 +133,18 @@ class Fragment:
         return self.own if name == name_of_compressor(self.own) else compressor_named(name)
 
     @functools.cached_property
-    def _known_coders(self) -> dict[str, list[Coder]]:
+    def _known_coders(self) -> dict[str, list[Any]]:
         return {}
 
-    def _coders(self, name: str) -> list[Coder]:
+    def _coders(self, name: str) -> list[Any]:
         if name not in self._known_coders:
             with self.on_host():
-                self._known_coders[name] = coders_for(self.compressor(name), self.leaves)
+                compressor, by_rows = self.compressor(name), name.endswith(BY_ROWS)
+                self._known_coders[name] = (
+                    [RowCoder(compressor, self.leaves)]
+                    if by_rows
+                    else coders_for(compressor, self.leaves)
+                )
         return self._known_coders[name]
 
     def compile(self, name: str) -> None:
@@ -163,7 +169,7 @@ class Fragment:
             return pack(map(np.asarray, jax.tree.leaves(payloads)))
 
     def decode(self, name: str, data: Any) -> Iterator[np.ndarray]:
-        """A piece at a time, to spare the memory. Call it under `on_host`."""
+        """Call it under `on_host`."""
         coders = self._coders(name)
         arrays = iter(unpack(data, (like for coder in coders for like in coder.payload)))
         decoded = (coder.decode([next(arrays) for _ in coder.payload]) for coder in coders)

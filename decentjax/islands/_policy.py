@@ -1,5 +1,6 @@
 """The run's plan: `auto`'s policy, fitted to the slowest link and to a round's duration."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -7,26 +8,35 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from decentjax.compression import blockwise
+from decentjax.islands._by_rows import BY_ROWS, bytes_by_rows
 from decentjax.islands._compressors import name_of_compressor
 from decentjax.islands._outer import Fragment
 from decentjax.islands._records import Marker
-from decentjax.transforms import Task
+from decentjax.transforms import Plan, Task
 
 #: An island's last delta brings all that compression has held back.
-LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256))
+LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256)) + BY_ROWS
 #: On a bucket, an island uploads in a step at most what this compressor sends in so many steps.
 _BUCKET_COMPRESSOR, _BUCKET_EVERY = blockwise(4), 100
 _SHORTEST_PERIOD = 4
 #: The period is this many times what a round takes without its deltas, and they get this share.
 _MARGIN, _FOR_DELTAS = 1.25, 0.5
 #: The plan changes if it has held for so many turns, and is off by more than this factor.
-_FIRST_CHANGE, _CHANGES = (3, 1.3), ((4, 3.0), (64, 2.0))
+_FIRST_CHANGE, _CHANGES = (8, 1.5), ((3, 3.0), (64, 2.0))
 #: A model has a fragment for so many of its bytes, so that a round needs little memory.
 _FRAGMENT_BYTES, _MOST_FRAGMENTS = 2**25, 8
 
 
 def default_fragments(model_bytes: int, every: int | None) -> int:
     return min(max(model_bytes // _FRAGMENT_BYTES, 1), _MOST_FRAGMENTS, every or _MOST_FRAGMENTS)
+
+
+class _Uploads(Task):
+    """An island uploads its message once, whatever the number of islands."""
+
+    def bytes_per_step(self, plan: Plan) -> float:
+        compressor, counts = plan.compressor, collections.Counter(self.leaves)
+        return sum(n * bytes_by_rows(compressor, x) for x, n in counts.items()) / (plan.every or 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +67,30 @@ class Policy:
             least = min(math.ceil(size / budget), max(_BUCKET_EVERY, least_every))
             every = self.given.get("every") or max(every, least)
             return {"every": every, "compressor": name}, size / every
-        # An island uploads its message once, as one of two workers would send it.
-        task = Task(self._leaves, 2, least_every=every)
+        task = _Uploads(self._leaves, 2, least_every=every)
         for plan in task.plans():
             if "every" in self.given and plan.every != every:
                 break
             best = plan
             if task.least_budget(plan) <= budget:
                 break
-        chosen = {"every": best.every, "compressor": name_of_compressor(best.compressor)}
+        chosen = {"every": best.every, "compressor": name_of_compressor(best.compressor) + BY_ROWS}
         return chosen, task.bytes_per_step(best)
 
     def next_plan(
         self, current: dict[str, Any], round_: int, markers: Sequence[Marker]
     ) -> dict[str, Any]:
-        """For the rounds after `round_`, from what its islands have measured."""
+        """For the rounds after `round_`, from what its islands have measured.
+
+        A change is first announced as `next`. It holds once all have compiled its compressor, so
+        that no round waits for that.
+        """
         figures, count = [marker["figures"] for marker in markers], len(self.fragments)
+        if (announced := current.get("next")) is not None:
+            is_ready = all(x.get("compiled") == announced["compressor"] for x in figures)
+            return announced | {"round": round_ + 1} if is_ready else current
         turns = (round_ + 1 - current["round"]) // count
-        rules = _CHANGES if current["round"] else (_FIRST_CHANGE,)
+        rules = _CHANGES if current["round"] else (_FIRST_CHANGE, *_CHANGES)
         tolerance = min((factor for least, factor in rules if turns >= least), default=None)
         is_measured = all(x.get("step_seconds") and x.get("round_seconds") for x in figures)
         if tolerance is None or not figures or not is_measured or len(self.given) == 2:
@@ -89,4 +105,5 @@ class Policy:
         ratios = wanted["every"] / current["every"], size / sent
         if max(max(ratio, 1 / ratio) for ratio in ratios) <= tolerance:
             return current
-        return wanted | {"round": round_ + 1}
+        is_compiled = wanted["compressor"] == current["compressor"]
+        return wanted | {"round": round_ + 1} if is_compiled else current | {"next": wanted}

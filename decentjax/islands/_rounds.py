@@ -23,8 +23,9 @@ from decentjax.islands._threads import in_background, quietly
 _LEAST_GRACE, _MOST_GRACE = 10.0, 600.0
 #: An island that leaves waits so many seconds for requests that are under way.
 _LEAVING = 10.0
-#: A store may hold the losers of a race for seconds. After so many, they look for the winner.
-_RACE = 0.15
+#: A store may hold the losers of a race for seconds. After so many, and a few requests'
+#: latency, they look for the winner.
+_RACE = 0.02
 #: A listing stays good for so many seconds: no round that was open then can have been deleted.
 _FRESH = 1.0
 #: The longest pause between two listings.
@@ -54,6 +55,7 @@ class Rounds:
         self._warned_of = -1
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
+        self._compiling: dict[str, futures.Future[None]] = {}
         self._commits: list[futures.Future[None]] = []
 
     @property
@@ -102,7 +104,7 @@ class Rounds:
         if self._thread.is_alive():
             self._thread.join(_LEAVING)
         self.member.busy_since = None
-        futures.wait(self._commits, _LEAVING)
+        futures.wait([*self._commits, *self._compiling.values()], _LEAVING)
         self._keeper.wait(None if kind == "done" else _LEAVING)
         if self._joined < math.inf and self._follower.is_sound and self.mailbox.error is None:
             quietly(self._leave_a_snapshot, kind)
@@ -124,8 +126,7 @@ class Rounds:
             try:
                 member.busy_since = member.busy_since or time.monotonic()
                 if not mailbox.is_ready:  # While training compiles its own step.
-                    for fragment in self.replica.fragments:
-                        fragment.compile(self.replica.position.plan["compressor"])
+                    self._compile(self.replica.position.plan["compressor"])
                     mailbox.is_ready = True
                 if self._look():
                     self._worked_at = time.monotonic()
@@ -207,8 +208,17 @@ class Rounds:
     def _send(self) -> None:
         if self.mailbox.called != self.replica.round:
             self._opened_at = time.monotonic()
-        self._ballot.send(self.mailbox.offers[self.replica.round], self._seconds())
+        offer = self.mailbox.offers[self.replica.round]
+        if (plan := self.replica.position.plan.get("next")) is not None:
+            if (name := plan["compressor"]) not in self._compiling:
+                self._compiling[name] = in_background(self._compile, name)
+            offer.fields["figures"]["compiled"] = self._compiling[name].done() and name
+        self._ballot.send(offer, self._seconds())
         self._worked_at = time.monotonic()
+
+    def _compile(self, compressor: str) -> None:
+        for fragment in self.replica.fragments:
+            fragment.compile(compressor)
 
     def _take_part(self, listing: Listing, listed_at: float) -> bool:
         ballot, round_ = self._ballot, self.replica.round

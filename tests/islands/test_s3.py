@@ -50,7 +50,7 @@ def test_large_objects_go_in_parts_and_no_secret_is_stored(url):
     Walker(url, "a", 1.0, {"w": np.zeros(5_000_000)}).walk(2).finish()
     assert (dj.load(url)["w"] == 2).all()
     store = log_of(url).store
-    keys = ["islands.json", *(f"islands-log/{name}" for name in store.times("islands-log"))]
+    keys = ["islands.json", *(f"islands-log/{name}" for name in store.stamps("islands-log"))]
     text = b"".join(store.read(key, 2**20) for key in keys).decode()
     assert not any(secret in text for secret in s3.KEYS.values())
 
@@ -58,4 +58,8 @@ def test_large_objects_go_in_parts_and_no_secret_is_stored(url):
 if __name__ == "__main__":
     s3.Server(Path(sys.argv[1], "server"))
     options = ["-q", "--tb=short", "-m", "not slow", f"--basetemp={sys.argv[1]}/tests"]
-    sys.exit(pytest.main([*options, "tests/islands"]))
+    # The other files test arithmetic, which is the same on any store.
+    files = [
+        f"tests/islands/test_{x}.py" for x in ("s3", "buckets", "faults", "joining", "reading")
+    ]
+    sys.exit(pytest.main([*options, *files]))

@@ -162,3 +162,52 @@ def test_a_delay_of_streaming_diloco_loses_no_step():
         return path(np.zeros(4))[:, -1].tolist()
 
     assert (end(), end(local_weight=0)) == ([12] * 4, [6] * 4)
+
+
+STACKED = {
+    "layers": np.zeros((12, 16, 16), "f"),
+    "embed": np.zeros((100, 16), "f"),
+    "b": np.zeros(3, "f"),
+}
+
+
+def test_fragments_are_even_and_hold_each_entry_once():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        shapes = [(rng.integers(32, 200), rng.integers(32, 64)) for _ in range(rng.integers(1, 6))]
+        tree, count = [np.zeros(shape) for shape in shapes], int(rng.integers(1, 9))
+        sizes = np.zeros(count)
+        for i, pieces in enumerate(dj.mixers.Fragments(count).of(tree).fragments):
+            for leaf, rows in pieces:
+                (piece := tree[leaf][slice(*rows or [None])])[:] += 1
+                sizes[i] += piece.size
+        assert all((leaf == 1).all() for leaf in tree) and sizes.max() <= 1.3 * sizes.mean()
+
+
+def fit_stacked(fragments, steps, **options):
+    """Worker i adds i to every entry on each step."""
+    tx = dj.streaming_diloco(optax.sgd(1.0), 4, outer=optax.sgd(1.0), fragments=fragments)
+    losses = lambda p, x: -x * sum(leaf.sum() for leaf in p.values())  # noqa: E731
+    options |= {"shards": [[0], [1]], "batch_size": 2, "steps": steps, "log_every": 1}
+    return dj.fit(losses, STACKED, tx, np.arange(2.0), **options)
+
+
+def test_streaming_diloco_cuts_stacked_leaves():
+    result = fit_stacked(4, 5)
+    sent = np.diff(result.history["bytes_sent"], prepend=0)[:4]
+    assert sent.max() < 1.25 * sent.mean()
+    first, second = result.worker_params["layers"]
+    np.testing.assert_allclose(first + second, 5)
+    # Each fragment has drifted apart by the steps since its turn.
+    assert set(np.unique(second - first)) == {0, 2, 3}
+
+
+@pytest.mark.slow
+def test_a_run_that_was_saved_with_whole_leaves_goes_on_with_them(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(dj.mixers.Fragments, "of", dj.mixers.Fragments.of_whole_leaves)
+        expected = fit_stacked(4, 7).worker_params["layers"]
+        fit_stacked(4, 2, checkpoint_dir=tmp_path)
+    fit_stacked(4, 5, checkpoint_dir=tmp_path)
+    found = fit_stacked(4, 7, checkpoint_dir=tmp_path).worker_params["layers"]
+    np.testing.assert_array_equal(found, expected)
