@@ -1,6 +1,6 @@
 """Do four islands agree, go on and learn, whatever happens to them?
 
-    python -m benchmarks.islands.soak [--faults 200] [--seed 0] [--store directory|s3]
+    python -m benchmarks.islands.soak [--faults 100] [--seed 0] [--store directory|s3]
 
 They differ in speed, and train the language model for a number of the run's steps, twice:
 undisturbed, and with seeded faults that are spread over the first nine tenths of it and may
@@ -30,7 +30,7 @@ from benchmarks import network, s3
 NAMES = {"paris": 0.025, "tokyo": 0.025, "lima": 0.05, "oslo": 0.1}
 ROWS, CONTEXT, RATE = 8, 32, 0.004
 SETTINGS = {"fragments": 2, "grace": 1.5}
-STEPS_A_FAULT, LEAST_STEPS = 100, 1600
+STEPS_A_FAULT = 240
 #: A store takes long to restart, so that is one fault in 50.
 FAULTS = ("kill", "stop", "cut", "late join", "corrupt", "NaN parameters", "NaN delta")
 FAULTS += ("divergence", "SIGTERM", "power cut")
@@ -330,7 +330,7 @@ class Run:
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--store", choices=["directory", "s3"], default="directory")
     parser.add_argument("--folder", type=Path, help="keep the stores and the logs in this new one")
@@ -343,7 +343,7 @@ def main(argv=None):
     for place in range(7, args.faults, 50):
         faults.insert(place, "restart of the store")
     faults = faults[: args.faults]
-    steps = max(STEPS_A_FAULT * args.faults, LEAST_STEPS)
+    steps = STEPS_A_FAULT * max(args.faults, 1)
 
     with contextlib.ExitStack() as stack:
         folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -40,7 +40,8 @@ def export(directory: str, file: str, step: int | None, part: str | None) -> tup
             named += [(("model_state", *path), leaf) for path, leaf in state.items()]
         # The widest first, so that each tensor is aligned.
         named.sort(key=lambda pair: -pair[1].dtype.itemsize)
-        header: dict[str, Any] = {"__metadata__": {"step": str(source.step)}}
+        # Hugging Face's loaders insist on a format that they know. The bytes are the same in all.
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", "step": str(source.step)}}
         end = 0
         for path, leaf in named:
             name, shape, dtype = ".".join(path) or part or "params", leaf.shape, leaf.dtype.name
