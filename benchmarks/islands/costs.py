@@ -2,12 +2,13 @@
 
     python -m benchmarks.islands.costs
 
-The islands have the default settings, and a step only adds a number to the parameters.
+Islands have the default settings but for the period. A step only scales the parameters.
 """
 
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -20,7 +21,9 @@ import numpy as np
 from benchmarks import network, s3
 from benchmarks.speed import timing
 
-LEAVES, ROUNDS = 32, 100
+LEAVES = 32
+#: Parameters, and rounds. The smaller model has many snapshots, so its store comes to its peak.
+SIZES = {5 * 10**6: 72, 10**8: 20}
 
 
 def in_processes(function, *arguments):
@@ -50,11 +53,11 @@ def memory(folder, size, name):
     params, step = model(size)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
-    with dj.Island(folder, name=name, min_islands=2) as island:
+    with dj.Island(folder, name=name, every=8, min_islands=2) as island:
         params = island.join(params)
-        while island._rounds.replica.round < ROUNDS:
+        while island._rounds.replica.round < SIZES[size]:
             params = island.step(step(params))
-            time.sleep(0.5)
+            time.sleep(size / 2e8)
         between = megabytes("VmRSS") - before
         island.finish(params)
     return between, megabytes("VmHWM") - before
@@ -98,15 +101,19 @@ def requests(url, namespace, step_seconds, seconds=40):
     return np.divide(kinds, seconds)
 
 
-def main():
-    os.environ |= {"JAX_PLATFORMS": "cpu"}
-    size = 10**8
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [(folder, size, name) for name in "ab"]
-        used, stored = with_peak_size(folder, lambda: np.max(in_processes(memory, *jobs), axis=0))
-    cells = [f"{x:,.0f} MB, {x / (4e-6 * size):.1f} models" for x in (*used, stored)]
+def report_memory():
+    rows = []
+    for size in SIZES:
+        with tempfile.TemporaryDirectory() as folder:
+            work = functools.partial(in_processes, memory, *((folder, size, x) for x in "ab"))
+            used, stored = with_peak_size(folder, work)
+        cells = [f"{x:,.0f} MB, {x / (4e-6 * size):.1f} models" for x in (*np.max(used, 0), stored)]
+        rows.append([f"{size:,}", *cells])
     header = ["parameters", "between rounds", "peak", "the store's peak"]
-    timing.table("Memory, with two islands", header, [[f"{size:,}", *cells]])
+    timing.table("Memory, with two islands", header, rows)
+
+
+def report_requests():
     if reason := network.unavailable() or s3.unavailable():
         return print(f"\nRequests were not counted: {reason}.")
     rows, paces = [], {"2": [0.25] * 2, "3, unequal": [0.25, 0.75, 2.5], "8": [0.25] * 8}
@@ -120,4 +127,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    report_memory()
+    report_requests()

@@ -39,10 +39,18 @@ HANG = 180
 
 
 def task():
+    """The parameters as a list, which is quick to pass; what makes them a model; the text."""
+    import jax
+
     from decentjax import _language as language
 
     model = language.Transformer(context=CONTEXT, width=48, layers=1, heads=2)
-    return model, *language.split_windows(language.read_text(), CONTEXT, held_out=4096)
+    leaves, structure = jax.tree.flatten(model)
+    return (
+        leaves,
+        structure.unflatten,
+        *language.split_windows(language.read_text(), CONTEXT, held_out=4096),
+    )
 
 
 def unplug(store, cut):
@@ -99,11 +107,13 @@ def be_an_island(name, url, steps, path, namespace, cut, rate_factor, trained):
     logger.addHandler(record := Record(path))
     logger.setLevel(logging.INFO)
     note_synced_files(path.parent / "synced")
-    (model, rows, _), (tx, _) = task(), language.adamw(RATE, steps)
+    (model, whole, rows, _), (tx, _) = task(), language.adamw(RATE, steps)
 
     @jax.jit
     def step(model, state, batch, factor):
-        loss, grads = jax.value_and_grad(lambda x: language.token_losses(x, batch).mean())(model)
+        loss, grads = jax.value_and_grad(lambda x: language.token_losses(whole(x), batch).mean())(
+            model
+        )
         updates, state = tx.update(grads, state, model)
         return optax.tree.add_scale(model, factor, updates), state, loss
 
@@ -324,8 +334,8 @@ class Run:
         import decentjax as dj
         from decentjax import _language as language
 
-        model, _, held_out = task()
-        return language.held_out_loss(dj.load(self.url, model), held_out)
+        model, whole, _, held_out = task()
+        return language.held_out_loss(whole(dj.load(self.url, model)), held_out)
 
 
 def main(argv=None):

@@ -29,6 +29,8 @@ def fair_factors(markers: Sequence[Marker], last_step: int) -> list[float]:
         left -= factors[marker["island"]] * _new_steps(marker)
     punctual = [marker for marker in trained if "late" not in marker]
     weight = sum(marker["weight"] for marker in punctual)
+    # They make up the pace, but a few steps can't stand in for all that a late island has made.
+    left = min(left, max(map(_new_steps, punctual), default=0))
     for marker in punctual:
         steps = max(left, max(pace, 1) * weight / total)
         factors[marker["island"]] = _weight_a_step(marker) * steps / weight

@@ -159,8 +159,8 @@ class Rounds:
         interval, now = min(filter(None, intervals), default=0.0), time.monotonic()
         is_idle = self._ballot.sent_at is None and self._follower.is_sound
         since = max(self._worked_at, self._opened_at + 0.9 * interval * is_idle)
-        least = max(min(interval / 8, 0.6), self._follower.meter.latency.value, 0.005)
-        pause = since - now if since > now else max(least, (now - since) / 4)
+        least = max(min(interval / 6, 1.0), self._follower.meter.latency.value, 0.005)
+        pause = since - now if since > now else max(least, (now - since) / 3)
         return min(pause, self._grace() / 3, 1.0 if self.mailbox.outage else _LONGEST_PAUSE)
 
     def _listing(self) -> Listing:
