@@ -17,6 +17,8 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--m
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "-"]
 KEYS = {"accessKey": "tester", "secretKey": "only-for-this-test"}
 PORT = 8333
+#: For so many seconds after its start, the server holds writes back.
+WARM_UP = 16
 
 
 def environment(address="127.0.0.1", port=PORT):

@@ -27,7 +27,7 @@ def lighthouse(address, min_replicas):
     return _import().coordination.LighthouseServer(f"{address}:{PORT}", min_replicas)
 
 
-def diloco(model, inner, address, lighthouse, every, outer, fragments=2, delay=0, alpha=0.0):
+def diloco(model, inner, address, lighthouse, every, outer, fragments=1, delay=0, alpha=0.0):
     """A context in which each of `inner`'s steps does what DiLoCo needs."""
     import torch
 

@@ -138,7 +138,7 @@ def scored(url, seed, shares):
 
 def islands(place, members, rate, seed, steps=STEPS):
     """The held-out loss, the last plan, and each island's share of the tokens and of the model."""
-    url, start_at = f"{place}/{time.monotonic_ns()}", time.time() + 16 + len(members)
+    url, start_at = f"{place}/{time.monotonic_ns()}", time.time() + s3.WARM_UP + len(members)
     jobs = ((url, i, member, rate, steps, seed, start_at) for i, member in enumerate(members))
     tokens, (weights, *_) = zip(*in_processes(be_an_island, *jobs), strict=True)
     shares = np.bincount([member.text for member in members], tokens) / sum(tokens)

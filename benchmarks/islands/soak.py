@@ -367,6 +367,7 @@ def main(argv=None):
             os.environ |= s3.environment(store.address)
             server = s3.Server(folder / "server", store.address)
             stack.callback(server.kill)
+            time.sleep(s3.WARM_UP / 2)  # The islands take the other half to start.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["decentjax", "decentjax._language"])
         losses = []

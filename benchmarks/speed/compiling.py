@@ -1,4 +1,4 @@
-"""The first step of some rules against AdamW's alone: tracing and compiling, on 4 devices."""
+"""The first step of each algorithm against AdamW's alone: tracing and compiling, on 4 devices."""
 
 import subprocess
 import sys
@@ -11,20 +11,19 @@ import decentjax as dj
 from benchmarks.speed import mlp, timing
 
 WORKERS, LEAVES = 4, (20, 300)
-#: `auto` gets these shares of allreduce's bytes: for rounds in 2 bits, and for sparse ones.
-NAMES = ("allreduce", "neighbor_average", "diloco", "auto, 1/100", "auto, 1/500")
+NAMES = (
+    *("allreduce", "neighbor_average", "gradient_tracking", "diloco", "streaming_diloco"),
+    *("bytegrad", "choco", "sparse_loco", "decoupled_momentum"),
+)
 
 
 def first_step(name, leaves):
     """Seconds of CPU, of all threads."""
     jax.config.update("jax_num_cpu_devices", WORKERS)
-    params = mlp.initial((64,) * (leaves // 2) + (10,))
-    name, _, share = name.partition(", 1/")
-    exact = 2 * (WORKERS - 1) / WORKERS * 4 * optax.tree.size(params)
-    options = {"bytes_per_step": exact / int(share)} if share else {}
-    tx = dj.by_name(name, WORKERS, optax.adamw(1e-3), **options)
+    tx = 1e-3 if name in dj.transforms.TAKE_A_RATE else optax.adamw(1e-3)
+    tx = dj.by_name(name, WORKERS, tx)
     trainer = dj.Trainer(mlp.losses, tx, workers=WORKERS)
-    state = trainer.init(params)
+    state = trainer.init(mlp.initial((64,) * (leaves // 2) + (10,)))
     began = time.process_time()
     jax.block_until_ready(trainer.step(state, mlp.random_examples((8 * WORKERS,), 64)))
     return time.process_time() - began

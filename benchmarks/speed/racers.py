@@ -1,4 +1,4 @@
-"""One host's side of the race in language.py. Each side imports only its own framework."""
+"""One host's side of the race in race.py. Each side imports only its own framework."""
 
 import contextlib
 import itertools
@@ -40,7 +40,8 @@ def jax_side(stack, method, settings, weights, addresses, rank):
         jax.block_until_ready(state)
 
     def score(rows):
-        leaves = [np.array(x.addressable_data(0))[0] for x in jax.tree.leaves(state["params"])]
+        params = (island.shared(state) if island else state)["params"]
+        leaves = [np.array(x.addressable_data(0))[0] for x in jax.tree.leaves(params)]
         return language.held_out_loss(jax.tree.unflatten(jax.tree.structure(model), leaves), rows)
 
     return train, score

@@ -45,6 +45,8 @@ def from_first(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def fetch(leaf: Any, rows: tuple[int, int] | None, is_stacked: bool) -> np.ndarray:
     """Some rows of a leaf; of the workers' mean, if it has a leading axis of them."""
+    if is_stacked and rows is None and len(leaf) == 1 and leaf.is_fully_addressable:
+        return np.array(leaf, wide_dtype(leaf))[0]  # One worker is its own mean.
     if is_stacked or not getattr(leaf, "is_fully_addressable", True):
         return computed(_mean_of_rows, leaf, rows, is_stacked)
     if rows is not None and isinstance(leaf, jax.Array):

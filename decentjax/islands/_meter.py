@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 #: A round makes about so many requests, one after another.
 _REQUESTS = 7
@@ -31,18 +32,15 @@ class Median:
         return statistics.median_low(list(self._values) or [0.0])
 
     @property
-    def least(self) -> float:
-        return min(list(self._values) or [0.0])
-
-    @property
     def is_settled(self) -> bool:
         return len(self._values) >= 3
 
 
 class Meter:
     def __init__(self) -> None:
-        #: In seconds: a small request, and a round's arithmetic.
-        self.latency, self._arithmetic, self._computed = Median(), Median(), 0.0
+        #: In seconds: a small request; a round's arithmetic, and the CPU time of that.
+        self.latency, self._arithmetic, self._cpu = Median(), Median(), Median()
+        self._computed = np.zeros(2)
         #: For each direction, in bytes a second; and whether the link was what limited that.
         self._links = {way: (Median(), Median()) for way in ("up", "down")}
         self._parts = _CPU_PARTS if jax.default_backend() == "cpu" else 1
@@ -65,14 +63,15 @@ class Meter:
 
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:
-        began = time.monotonic()
+        began = np.array([time.monotonic(), time.thread_time()])
         yield
-        self._computed += time.monotonic() - began
+        self._computed += [time.monotonic(), time.thread_time()] - began
 
     def end_round(self, took_part: bool) -> None:
         if took_part:
-            self._arithmetic.add(self._computed)
-        self._computed = 0.0
+            self._arithmetic.add(float(self._computed[0]))
+            self._cpu.add(float(self._computed[1]))
+        self._computed = np.zeros(2)
 
     def _link(self) -> tuple[float, bool]:
         """The slower way that is full. If neither is, all that is known is a lower bound."""
@@ -88,5 +87,5 @@ class Meter:
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = dict(zip(("link", "is_link_full"), self._link(), strict=True))
         if self._arithmetic.is_settled:
-            figures["round_seconds"] = max(self.seconds(0), self._parts * self._arithmetic.least)
+            figures["round_seconds"] = max(self.seconds(0), self._parts * self._cpu.value)
         return figures

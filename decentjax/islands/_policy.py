@@ -1,14 +1,14 @@
 """The run's plan: `auto`'s policy, fitted to the slowest link and to a round's duration."""
 
-import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from decentjax._trees import nbytes
 from decentjax.compression import blockwise
-from decentjax.islands._by_rows import BY_ROWS, bytes_by_rows
+from decentjax.islands._by_rows import BY_ROWS, RowCoder
 from decentjax.islands._compressors import name_of_compressor
 from decentjax.islands._outer import Fragment
 from decentjax.islands._records import Marker
@@ -35,8 +35,7 @@ class _Uploads(Task):
     """An island uploads its message once, whatever the number of islands."""
 
     def bytes_per_step(self, plan: Plan) -> float:
-        compressor, counts = plan.compressor, collections.Counter(self.leaves)
-        return sum(n * bytes_by_rows(compressor, x) for x, n in counts.items()) / (plan.every or 1)
+        return nbytes(RowCoder(plan.compressor, self.leaves).payload) / (plan.every or 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +79,8 @@ class Policy:
     def next_plan(
         self, current: dict[str, Any], round_: int, markers: Sequence[Marker]
     ) -> dict[str, Any]:
-        """For the rounds after `round_`, from what its islands have measured.
-
-        A change is first announced as `next`. It holds once all have compiled its compressor, so
-        that no round waits for that.
-        """
+        """For the rounds after `round_`, from what its islands have measured."""
         figures, count = [marker["figures"] for marker in markers], len(self.fragments)
-        if (announced := current.get("next")) is not None:
-            is_ready = all(x.get("compiled") == announced["compressor"] for x in figures)
-            return announced | {"round": round_ + 1} if is_ready else current
         turns = (round_ + 1 - current["round"]) // count
         rules = _CHANGES if current["round"] else (_FIRST_CHANGE, *_CHANGES)
         tolerance = min((factor for least, factor in rules if turns >= least), default=None)
@@ -105,5 +97,4 @@ class Policy:
         ratios = wanted["every"] / current["every"], size / sent
         if max(max(ratio, 1 / ratio) for ratio in ratios) <= tolerance:
             return current
-        is_compiled = wanted["compressor"] == current["compressor"]
-        return wanted | {"round": round_ + 1} if is_compiled else current | {"next": wanted}
+        return wanted | {"round": round_ + 1}

@@ -53,7 +53,7 @@ class Position(NamedTuple):
     #: For each fragment, the run's step at its last round, and the weight that it has had.
     steps: list[int]
     weights: list[float]
-    #: `every`, the `compressor`'s name, the `round` from which they have held, and any `next` plan.
+    #: `every`, the `compressor`'s name, and the `round` from which they have held.
     plan: dict[str, Any]
     #: What healthy rounds look like. See `_guard`.
     usual: dict[str, Any]

@@ -55,7 +55,6 @@ class Rounds:
         self._warned_of = -1
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._compiling: dict[str, futures.Future[None]] = {}
         self._commits: list[futures.Future[None]] = []
 
     @property
@@ -104,7 +103,7 @@ class Rounds:
         if self._thread.is_alive():
             self._thread.join(_LEAVING)
         self.member.busy_since = None
-        futures.wait([*self._commits, *self._compiling.values()], _LEAVING)
+        futures.wait(self._commits, _LEAVING)
         self._keeper.wait(None if kind == "done" else _LEAVING)
         if self._joined < math.inf and self._follower.is_sound and self.mailbox.error is None:
             quietly(self._leave_a_snapshot, kind)
@@ -126,7 +125,8 @@ class Rounds:
             try:
                 member.busy_since = member.busy_since or time.monotonic()
                 if not mailbox.is_ready:  # While training compiles its own step.
-                    self._compile(self.replica.position.plan["compressor"])
+                    for fragment in self.replica.fragments:
+                        fragment.compile(self.replica.position.plan["compressor"])
                     mailbox.is_ready = True
                 if self._look():
                     self._worked_at = time.monotonic()
@@ -208,17 +208,8 @@ class Rounds:
     def _send(self) -> None:
         if self.mailbox.called != self.replica.round:
             self._opened_at = time.monotonic()
-        offer = self.mailbox.offers[self.replica.round]
-        if (plan := self.replica.position.plan.get("next")) is not None:
-            if (name := plan["compressor"]) not in self._compiling:
-                self._compiling[name] = in_background(self._compile, name)
-            offer.fields["figures"]["compiled"] = self._compiling[name].done() and name
-        self._ballot.send(offer, self._seconds())
+        self._ballot.send(self.mailbox.offers[self.replica.round], self._seconds())
         self._worked_at = time.monotonic()
-
-    def _compile(self, compressor: str) -> None:
-        for fragment in self.replica.fragments:
-            fragment.compile(compressor)
 
     def _take_part(self, listing: Listing, listed_at: float) -> bool:
         ballot, round_ = self._ballot, self.replica.round

@@ -15,6 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh
 
 from decentjax._trees import PyTree, is_traced
+from decentjax.workers._allocator import keep_freed_memory
 from decentjax.workers._arrays import require_exact
 from decentjax.workers._placement import Placement
 from decentjax.workers._tracing import over_workers
@@ -83,6 +84,8 @@ class Mapped:
         # Several CPU devices share one thread pool, and deadlock if many collectives queue up.
         local = mesh.local_devices
         self._must_wait = len(local) > 1 and local[0].platform == "cpu"
+        if donate_argnums != () and local and local[0].platform == "cpu":  # A training step.
+            keep_freed_memory()
         functools.update_wrapper(self, fn, ("__name__", "__doc__"), ())
 
     @property

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import decentjax as dj
-from decentjax.islands import _by_rows, status
+from decentjax.islands import status
+from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._compressors import name_of_compressor
 from decentjax.islands._outer import Fragment
 from decentjax.islands._policy import Policy, default_fragments
@@ -29,8 +30,7 @@ def bytes_a_step(plan):
 
 def fitted(markers, given=None, is_bucket=False):
     policy = Policy(FRAGMENTS, given or {}, is_bucket)
-    plan = policy.next_plan(policy.plan()[0] | {"round": 0}, 10, markers)
-    return plan.get("next", plan)
+    return policy.next_plan(policy.plan()[0] | {"round": 0}, 10, markers)
 
 
 @pytest.mark.parametrize("round_seconds", [0.1, 7, 60, 900])
@@ -61,19 +61,9 @@ def test_the_plan_changes_rarely():
     for round_ in range(500):
         noise = rng.uniform(0.8, 1.25, 2)
         new = policy.next_plan(plan, round_, [island(1, 20 * noise[0], 1e5 * noise[1])] * 2)
-        new = new["next"] | {"round": round_} if "next" in new else new
         plan, changes = new, changes + (new != plan)
     assert 1 <= changes <= 3
-    plan = policy.next_plan(plan, 505, [island(1, 200)])
-    assert plan.get("next", plan)["every"] == 250
-
-
-def test_a_new_compressor_holds_once_all_islands_have_compiled_it():
-    policy, slow, ready = Policy(FRAGMENTS, {}, False), island(link=1e4), island(link=1e4)
-    plan = policy.next_plan(policy.plan()[0] | {"round": 0}, 10, [slow, slow])
-    ready["figures"]["compiled"] = plan["next"]["compressor"]
-    assert plan["round"] == 0 and policy.next_plan(plan, 11, [ready, slow]) == plan
-    assert policy.next_plan(plan, 12, [ready, ready]) == plan["next"] | {"round": 13}
+    assert policy.next_plan(plan, 505, [island(1, 200)])["every"] == 250
 
 
 def test_a_large_model_has_more_fragments():
@@ -101,19 +91,32 @@ def test_all_islands_change_to_a_plan_for_the_slow_one_at_one_round(url):
     assert status(url)["plan"]["every"] == first["every"]
 
 
-@pytest.mark.parametrize(
-    "compressor", [dj.compression.blockwise(4, 256), dj.compression.block_max(5)]
-)
-def test_by_rows_each_leaf_is_encoded_as_its_own_padded_blocks(compressor, monkeypatch):
-    monkeypatch.setattr(_by_rows, "_ENTRIES", 1024)
-    rng, shapes = np.random.default_rng(0), [(), (0, 3), (70,), (33, 50), (1100,)]
-    leaves = [np.float32(10.0 ** (3 * i) * rng.normal(size=x)) for i, x in enumerate(shapes)]
-    fragment = Fragment([jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
-    name = name_of_compressor(compressor) + _by_rows.BY_ROWS
-    data = fragment.encode(name, leaves, 0)
-    assert len(data) == sum(_by_rows.bytes_by_rows(compressor, x) for x in fragment.leaves)
-    for leaf, found in zip(leaves, fragment.decode(name, data), strict=True):
-        width = 256 if leaf.size > 1024 else 32
-        blocks = np.pad(leaf.ravel(), (0, -leaf.size % width)).reshape(-1, width)
-        expected = compressor.decode_blocks(compressor.encode_blocks(blocks), width)
-        np.testing.assert_allclose(found.ravel(), expected.ravel()[: leaf.size], rtol=1e-6)
+C = dj.compression
+OF_THE_POLICY = [*(C.blockwise(bits, 256) for bits in (2, 4, 8)), C.block_max(5), C.block_max(64)]
+
+
+def there_and_back(compressor, leaves):
+    fragment = Fragment([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    name = name_of_compressor(compressor) + BY_ROWS
+    return list(fragment.decode(name, fragment.encode(name, leaves, 0)))
+
+
+@pytest.mark.parametrize("compressor", OF_THE_POLICY, ids=repr)
+def test_by_rows_a_compressor_loses_as_much_as_in_jax(compressor):
+    x = np.random.default_rng(0).normal(size=(256, 512)).astype("f")
+    in_jax = jax.jit(lambda x: compressor.decode(compressor.encode(x), x))(x)
+    errors = [np.linalg.norm(x - y) for y in (there_and_back(compressor, [x])[0], in_jax)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.03)
+
+
+@pytest.mark.parametrize("compressor", OF_THE_POLICY, ids=repr)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_by_rows_each_leaf_keeps_its_own_scale_and_its_zeros(compressor, dtype):
+    rng, shapes = np.random.default_rng(0), [(), (70,), (330, 50), (1100,)]
+    leaves = [dtype(1e-20 * 1e18**i * rng.normal(size=x)) for i, x in enumerate(shapes)]
+    leaves += [np.zeros((0, 3), dtype), np.zeros(9, dtype), np.array([1, np.nan], dtype)]
+    *found, empty, zeros, nans = there_and_back(compressor, leaves)
+    for leaf, decoded in zip(leaves, found, strict=False):
+        assert decoded.dtype == dtype
+        assert np.linalg.norm(np.float64(leaf - decoded)) < np.linalg.norm(np.float64(leaf))
+    assert empty.shape == (0, 3) and not zeros.any() and not np.isfinite(nans).all()
