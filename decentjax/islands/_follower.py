@@ -166,6 +166,7 @@ class Follower:
                 continue
             with self.meter.request():
                 self._log.write(Entry("reading", entry.number, self._island))
+            self._log.delete(self._wants(listing))  # Or more would be written during the download.
             try:
                 self._take(snapshots.read(self._log, entry.number, self._replica, self.meter))
             except DamageError as error:
@@ -185,5 +186,10 @@ class Follower:
             mailbox.advance(new)
 
     def want_snapshot(self, listing: Listing, round_: int) -> None:
-        if all(entry.island != self._island for entry in listing.of("want")):
-            self._log.write(Entry("want", round_, self._island))
+        """Ask for one from `round_` on, and later than those that are there, which won't do."""
+        last = max(listing.snapshots, default=-1)
+        if all(entry.number <= last for entry in self._wants(listing)):
+            self._log.write(Entry("want", max(round_, last + 1), self._island))
+
+    def _wants(self, listing: Listing) -> list[Entry]:
+        return [entry for entry in listing.of("want") if entry.island == self._island]

@@ -14,6 +14,7 @@ from decentjax.islands._ballot import logger
 from decentjax.islands._log import Entry, Listing, Log
 from decentjax.islands._member import Member
 from decentjax.islands._replica import Replica
+from decentjax.islands._store import DamageError
 from decentjax.islands._threads import in_background, quietly
 
 #: A snapshot is due when the deltas since the last are this many times its size. Sooner, snapshots
@@ -55,7 +56,7 @@ class Keeper:
             writing, self._writing = self._writing, None
             return writing.result()
         last, live = max(listing.snapshots, default=-1), listing.live()
-        wanting = {entry.island for entry in listing.of("want")} & live - {self._island}
+        wanting = {e.island for e in listing.of("want") if e.number > last} & live - {self._island}
         since, rounds = replica.round - last, period(replica) if last >= 0 else 4
         is_due = since >= rounds or (wanting and since > 0)
         is_crowded = since >= rounds / 2 and listing.floor < last and not listing.of("reading")
@@ -94,7 +95,7 @@ class Keeper:
             self._insist(self._publish, claim, record)
             self._insist(log.delete, [claim])
             self._insist(trim, log, 2)
-        except StoreError as error:
+        except (StoreError, DamageError) as error:
             logger.warning("The snapshot of round %d was not stored. %s", round_, error)
             quietly(log.delete, [claim])
 

@@ -11,7 +11,7 @@ import numpy as np
 from decentjax.islands._health import Health
 from decentjax.islands._mailbox import Mailbox, Offer
 from decentjax.islands._outer import Arrays, is_finite, squared_norm
-from decentjax.islands._policy import LAST_COMPRESSOR
+from decentjax.islands._policy import FOR_STATISTICS, LAST_COMPRESSOR
 from decentjax.islands._progress import Progress, merged
 from decentjax.islands._records import Marker
 from decentjax.mixers import Period
@@ -20,8 +20,8 @@ from decentjax.mixers import Period
 _PATIENCE = 600.0
 #: Progress is too old to merge once the run has made so many steps without it, and two periods.
 _TOO_OLD = 1000
-#: Statistics get this share of the deltas' bytes, or this many bytes a round.
-_FOR_STATISTICS, _LEAST_FOR_STATISTICS = 1 / 8, 64
+#: Statistics may take this many bytes a round, however small the deltas are.
+_LEAST_FOR_STATISTICS = 32
 
 
 def first_sends(every: int, count: int, delay: int | None) -> list[int]:
@@ -125,7 +125,7 @@ class Pace:
 
     def _sharing_period(self) -> int:
         """In rounds. A power of two, so that islands with other optimizers still meet."""
-        budget = max(_FOR_STATISTICS * self._mailbox.replica.message_bytes, _LEAST_FOR_STATISTICS)
+        budget = max(FOR_STATISTICS * self._mailbox.replica.message_bytes, _LEAST_FOR_STATISTICS)
         return 2 ** math.ceil(math.log2(max(self._statistics_bytes / budget, 1)))
 
     def _free_steps(self, step: int) -> int:

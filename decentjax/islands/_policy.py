@@ -19,6 +19,8 @@ LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256)) + BY_ROWS
 #: On a bucket, an island uploads in a step at most what this compressor sends in so many steps.
 _BUCKET_COMPRESSOR, _BUCKET_EVERY = blockwise(4), 100
 _SHORTEST_PERIOD = 4
+#: Statistics add at most this share to the deltas' bytes.
+FOR_STATISTICS = 1 / 16
 #: The period is this many times what a round takes without its deltas, and they get this share.
 _MARGIN, _FOR_DELTAS = 1.25, 0.5
 #: The plan changes if it has held for so many turns, and is off by more than this factor.
@@ -36,6 +38,9 @@ class _Uploads(Task):
 
     def bytes_per_step(self, plan: Plan) -> float:
         return nbytes(RowCoder(plan.compressor, self.leaves).payload) / (plan.every or 1)
+
+    def least_budget(self, plan: Plan) -> int:
+        return math.ceil(self.bytes_per_step(plan) * (1 + FOR_STATISTICS))
 
 
 @dataclasses.dataclass(frozen=True)

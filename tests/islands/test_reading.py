@@ -78,7 +78,8 @@ def test_load_takes_the_tree_that_joined_and_gives_its_dtypes(url, tmp_path):
     with pytest.raises(ValueError, match="another model"):
         dj.load(url, start | {"extra": np.int32(0)})
     assert main(["export", url, str(tmp_path / "start.safetensors"), "--step", "0"]) == 0
-    assert b'"dtype": "BF16"' in (tmp_path / "start.safetensors").read_bytes()
+    header = (tmp_path / "start.safetensors").read_bytes()
+    assert b'"dtype": "BF16"' in header and b'"format": "pt"' in header
 
 
 def test_status_shows_the_plan_and_each_island(url, capsys):
