@@ -68,7 +68,10 @@ def judged(
     if history["rounds"] >= _HEALTHY:
         _limit_weights(deltas, usual["weight"])
         for marker, factor in zip(deltas, fair_factors(deltas, last_step), strict=True):
-            marker["accepted"] = _accepted(marker, factor, [recent, *peers], [peak, *peers])
+            # A delta of few steps, such as a last one, still has all that compression held back.
+            steps = max(marker["steps"], position.plan["every"])
+            limits = (max(size.over(steps) for size in (x, *peers)) for x in (recent, peak))
+            marker["accepted"] = _accepted(marker, factor, *limits)
     if not (counted := [marker for marker in deltas if marker["accepted"]]):
         return verdicts, usual
     factors = np.multiply(fair_factors(counted, last_step), [m["accepted"] for m in counted])
@@ -89,11 +92,10 @@ def _limit_weights(deltas: list[Marker], usual: float) -> None:
             marker |= {"claimed": marker["weight"], "weight": usual * marker["steps"]}
 
 
-def _accepted(marker: Marker, factor: float, recent: list[Size], peak: list[Size]) -> float:
-    norm, steps, rise = marker["norm"], marker["steps"], _rise_of_loss(marker)
-    limit = _CLIP * max(size.over(steps) for size in recent)
+def _accepted(marker: Marker, factor: float, recent: float, peak: float) -> float:
+    norm, limit, rise = marker["norm"], _CLIP * recent, _rise_of_loss(marker)
     most = _REFUSE_ANYWAY if rise is not None and rise < _HELD else _REFUSE
-    if norm > most * max(size.over(steps) for size in peak):
+    if norm > most * peak:
         return 0.0
     if rise is not None and rise > _BLOWN_UP and norm > limit:
         return 0.0

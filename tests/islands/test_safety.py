@@ -7,6 +7,8 @@ import pytest
 import decentjax as dj
 from decentjax.islands import status
 from decentjax.islands._fairness import fair_factors, without_overshoot
+from decentjax.islands._guard import Seen, judged
+from decentjax.islands._records import Position
 from tests.islands.helpers import PLAIN, Walker, counted, lockstep, together
 
 STRICT = {"every": 1, "delay": 0}
@@ -105,3 +107,15 @@ def test_slow_islands_that_reach_the_optimum_in_a_round_do_not_overshoot_it():
     factors = fair_factors(markers, 0)
     assert sum(factors) > 4
     assert sum(without_overshoot(factors, [np.ones(3)] * 8)) == pytest.approx(1)
+
+
+def test_a_fast_islands_short_last_delta_is_not_clipped_to_a_slow_ones_size():
+    def marker(island, steps, norm):
+        fields = {"island": island, "step": 100 + steps, "steps": steps, "weight": steps}
+        return fields | {"norm": norm, "checksum": "x", "figures": {}}
+
+    history = {"rounds": 9, "step": 100, "recent": (1.0, 1), "peak": (1.0, 1)}
+    usual, plan = {"weight": 1.0, "0": history}, {"every": 5}
+    position = Position(20, "", 100, 0.0, {}, [100], [0.0], plan, usual)
+    seen = {"fast": Seen(5.0, np.ones(1), {})}
+    assert judged([marker("fast", 1, 5.0)], seen, position, 0)[0][0]["accepted"] == 1
