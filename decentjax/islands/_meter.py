@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-#: A round makes about so many requests, one after another.
-_REQUESTS = 7
+#: A round's requests take about so many times as long as reading a commit.
+_REQUESTS = 5
 #: Where training runs on the CPU too, the rounds' arithmetic gets one part in so many of the time.
 _CPU_PARTS = 8
 #: A transfer tells the link's speed only if it takes this many times a request's latency.

@@ -21,8 +21,8 @@ _BUCKET_COMPRESSOR, _BUCKET_EVERY = blockwise(4), 100
 _SHORTEST_PERIOD = 4
 #: Statistics add at most this share to the deltas' bytes.
 FOR_STATISTICS = 1 / 16
-#: The period is this many times what a round takes without its deltas, and they get this share.
-_MARGIN, _FOR_DELTAS = 1.25, 0.5
+#: The deltas get this share of a link's time.
+_FOR_DELTAS = 0.5
 #: The plan changes if it has held for so many turns, and is off by more than this factor.
 _FIRST_CHANGE, _CHANGES = (8, 1.5), ((3, 3.0), (64, 2.0))
 #: A model has a fragment for so many of its bytes, so that a round needs little memory.
@@ -93,7 +93,8 @@ class Policy:
         if tolerance is None or not figures or not is_measured or len(self.given) == 2:
             return current
         fastest = min(x["step_seconds"] for x in figures)
-        slowest = max(max(_MARGIN * x["round_seconds"], x["step_seconds"]) for x in figures)
+        # A period that is too short only stretches, and one that is too long costs loss.
+        slowest = max(max(x["round_seconds"], x["step_seconds"]) for x in figures)
         link = min((x["link"] for x in figures if x.get("is_link_full")), default=math.inf)
         # Each island's link carries all the islands' deltas: its own up, and the others' down.
         budget = _FOR_DELTAS * fastest * link / len(figures)

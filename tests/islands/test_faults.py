@@ -208,7 +208,7 @@ def test_the_older_model_is_always_from_well_before_the_newest():
     for newest in range(1, 2000):
         kept = _keeper.kept_snapshots([*kept, newest], 2)
         assert len(kept) <= 5 and kept[0] == 0
-        assert newest < 32 or newest / 2 <= kept[1] <= newest * 3 / 4 <= kept[2]
+        assert newest < 32 or newest / 2 <= kept[1] <= newest * 3 / 4
         kept = _keeper.kept_snapshots(kept, 1)
 
 

@@ -63,7 +63,7 @@ def test_the_plan_changes_rarely():
         new = policy.next_plan(plan, round_, [island(1, 20 * noise[0], 1e5 * noise[1])] * 2)
         plan, changes = new, changes + (new != plan)
     assert 1 <= changes <= 3
-    assert policy.next_plan(plan, 505, [island(1, 200)])["every"] == 250
+    assert policy.next_plan(plan, 505, [island(1, 200)])["every"] == 200
 
 
 def test_a_large_model_has_more_fragments():

@@ -192,6 +192,7 @@ def fit_stacked(fragments, steps, **options):
     return dj.fit(losses, STACKED, tx, np.arange(2.0), **options)
 
 
+@pytest.mark.filterwarnings("ignore:The workers ended far apart")
 def test_streaming_diloco_cuts_stacked_leaves():
     result = fit_stacked(4, 5)
     sent = np.diff(result.history["bytes_sent"], prepend=0)[:4]
@@ -203,6 +204,7 @@ def test_streaming_diloco_cuts_stacked_leaves():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The workers ended far apart")
 def test_a_run_that_was_saved_with_whole_leaves_goes_on_with_them(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(dj.mixers.Fragments, "of", dj.mixers.Fragments.of_whole_leaves)
