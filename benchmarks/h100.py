@@ -127,18 +127,16 @@ def plan(tx, own_loop=False):
             lambda x: jax.ShapeDtypeStruct((*rows, *x.shape), x.dtype, sharding=sharding), tree
         )
 
-    # Inside the mapped function, so that `auto` sees what devices it plans for.
-    optimizer = jax.eval_shape(workers.map(tx.init), placed(model, WORKERS))
     if own_loop:
         batch = jax.ShapeDtypeStruct((ROWS, CONTEXT + 1), "int32")
-        arguments = placed(model, WORKERS), placed(optimizer), placed(batch, WORKERS)
+        arguments = placed((model, jax.eval_shape(tx.init, model), batch), WORKERS)
         step = workers.map(dj.overlapped(by_hand), donate_argnums=(0, 1))
     else:
         batch = jax.ShapeDtypeStruct((WORKERS * ROWS, CONTEXT + 1), "int32")
         tiny = dj.Trainer(losses, optax.identity(), workers=WORKERS).init(
             jax.tree.map(lambda _: 0.0, model)
         )
-        rows = {"params": placed(model, WORKERS), "optimizer": placed(optimizer)}
+        rows = placed({"params": model, "optimizer": jax.eval_shape(tx.init, model)}, WORKERS)
         # What `Trainer.step` calls. A jit around that would drop its compiler options.
         trainer, fixed = dj.Trainer(losses, tx, workers=workers), ("frozen", "structure")
         state = placed({part: tiny[part] for part in tiny if part not in fixed}) | rows

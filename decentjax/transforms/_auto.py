@@ -17,7 +17,6 @@ from decentjax.collectives import (
     between_machines_only,
     find_axis,
     model_is_sharded,
-    overlaps_collectives,
     resolve,
 )
 from decentjax.mixers import GatheredMean, Period, compressed_mean
@@ -85,10 +84,9 @@ def map_auto_states(change: Callable[[AutoState], AutoState], tree: PyTree) -> P
 def last_shared(optimizer: PyTree, params: PyTree, unless_behind: Any) -> PyTree:
     """One worker's `params`, or under `auto`'s rounds the last round's, which all workers have."""
     for state in auto_states(optimizer):
-        plan = state.plan
-        if plan and plan.every and state.structure == jax.tree.structure(params):
-            outer = state.state.outer
-            is_behind = (state.state.count % plan.every > 0) | plan.is_delayed
+        every = state.plan and state.plan.every
+        if every and state.structure == jax.tree.structure(params):
+            outer, is_behind = state.state.outer, state.state.count % every > 0
             return select(outer.anchored & ~(is_behind & unless_behind), outer.anchor, params)
     return params
 
@@ -105,7 +103,7 @@ def _rule_of(plan: Plan | None, optimizer: Optimizer, axis_name: AxisName) -> Tr
         estimate = compressed_mean(compressor, local_size=local_size)
     if local_size > 1:
         optimizer = _by_machine(optimizer, local_size, axis_name)
-    loop = OuterLoop(estimate, Period(plan.every), None, True, sends_before_step=plan.is_delayed)
+    loop = OuterLoop(estimate, Period(plan.every), None, keeps_anchor=True)
     return local_steps("auto", optimizer, loop, axis_name)
 
 
@@ -219,6 +217,6 @@ def _task(leaves: tuple[Any, ...], workers: int | None, axis_name: AxisName) -> 
         raise ValueError(f"auto was given workers={workers}, but there are {axis.size}.")
     workers = (workers or 0) if axis is None else axis.size
     is_spread = processes > 1 and math.gcd(workers, axis.devices if axis else 0) % processes == 0
-    local_size = max(workers // processes, 1) if is_spread else 1
-    overlaps = overlaps_collectives(jax.device_count() if axis is None else axis.devices)
-    return Task(leaves, workers, local_size, model_is_sharded(), overlaps)
+    return Task(
+        leaves, workers, max(workers // processes, 1) if is_spread else 1, model_is_sharded()
+    )

@@ -73,8 +73,6 @@ class OuterLoop:
     #: The share of its own values that a worker keeps. With None, it keeps the steps that it has
     #: made since it sent them.
     local_weight: Any = None
-    #: A delay of one step that needs no snapshot: it sends the parameters that the step began with.
-    sends_before_step: bool = False
 
     def init(self, params: PyTree) -> OuterState:
         anchor = jax.tree.map(jnp.copy, widen(params)) if self.keeps_anchor else None
@@ -99,7 +97,6 @@ class OuterLoop:
             local, state = carry
             own = optax.tree.add(start, local)
             sent = clock.snapshot if clock is not None and self.period.delay else own
-            sent = start if self.sends_before_step else sent
             this_round = round_._replace(number=number, near=state.anchor)
             mixed, memory = move(self.mixer, sent, state.compression, this_round)
             anchor, outer_state = outer_step(self.outer, state.anchor, state.optimizer, mixed.value)

@@ -24,8 +24,6 @@ _SPARSEST = 64
 #: The entries of a round that share a scale. With fewer, scales are much of a 2-bit message.
 _ROUND_BLOCK = 256
 _LONGEST_PERIOD = 1000
-#: In a shorter period, a delay of one step would be too much of it.
-_LEAST_DELAYED = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +39,6 @@ class Plan:
     gathers: bool = False
     local_size: int = 1
     block_size: int = 64
-    #: Whether a round sends the parameters from before its step, so that it overlaps that step.
-    is_delayed: bool = False
 
     @property
     def compressor(self) -> Any:
@@ -62,7 +58,7 @@ class Plan:
         else:
             call = f"local_sgd(optimizer, {self.every}{options})"
         machines = f" between machines of {self.local_size} workers" * (self.local_size > 1)
-        return call + machines + ", a step late" * self.is_delayed
+        return call + machines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +70,6 @@ class Task:
     workers: int
     local_size: int = 1
     is_sharded: bool = False
-    #: Whether the devices can compute while they communicate, as accelerators do.
-    overlaps: bool = False
     #: For islands: they always take local steps, at least so many between rounds.
     least_every: int | None = None
 
@@ -127,12 +121,7 @@ class Task:
     def _rounds(self, shortest: int, short: int) -> Iterator[Plan]:
         # A message to each of the others is n / 2 times the bytes of two stages. For two machines
         # that is no more, and it saves a trip and a second compression.
-        common = {"local_size": self.local_size, "gathers": self.machines == 2}
-
-        def rounds(every: int, **compression: Any) -> Plan:
-            is_delayed = self.overlaps and every >= _LEAST_DELAYED
-            return Plan(every, **compression, **common, is_delayed=is_delayed)  # type: ignore[arg-type]
-
+        rounds = functools.partial(Plan, local_size=self.local_size, gathers=self.machines == 2)
         yield rounds(shortest, bits=4, block_size=_ROUND_BLOCK)
         for every in range(shortest, short + 1):
             yield rounds(every, bits=2, block_size=_ROUND_BLOCK)

@@ -11,7 +11,7 @@ import pytest
 import decentjax as dj
 from decentjax.cluster._links import Costs
 from decentjax.cluster._planning import soonest
-from decentjax.transforms import Plan, Task, _auto, plan_for
+from decentjax.transforms import Plan, Task, plan_for
 from tests.helpers import assert_close, bytes_per_worker, mapped, place, with_bytes
 
 SHAPES = {"a": (96, 80), "b": (80,), "c": (33, 7)}
@@ -182,16 +182,3 @@ def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
     assert sent == sorted(sent, reverse=True)
     assert (links * sent < 0.3).all()  # The link never takes much of a step.
     assert all(plan_for(task, task.least_budget(plan)) == plan for plan in plans)
-
-
-def test_on_accelerators_a_round_sends_the_parameters_from_before_its_step(monkeypatch):
-    monkeypatch.setattr(_auto, "overlaps_collectives", lambda _: True)
-    tx = dj.auto(optax.sgd(0.1), bytes_per_step=exact_bytes(2) / 100, workers=2)
-    plan = tx.init(PARAMS).plan
-    assert plan.is_delayed and plan.every >= 4 and str(plan).endswith("a step late")
-    path, _ = train(tx, 2, plan.every)
-    rng, compressor = np.random.default_rng(0), plan.compressor
-    targets = rng.normal(size=(2, *SHAPES["a"])).astype("f")
-    before, after = (targets * (1 - 0.9**steps) for steps in (plan.every - 1, plan.every))
-    shared = np.mean([compressor.decode(compressor.encode(x), x) for x in before], axis=0)
-    np.testing.assert_allclose(path["a"][:, -1], shared + after - before, atol=1e-5)
