@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -141,8 +142,10 @@ def test_a_save_does_not_list_the_chunks_of_earlier_ones(url, relay):
         saved.save(1, {"params": np.ones((1, 2))})
         relay.requests.clear()
         saved.save(2, {"params": np.ones((1, 2))})
-    lists = [path for _, path, _ in relay.requests if "list-type" in path]
-    assert lists and all("delimiter" in path or "decentjax-" in path for path in lists)
+    queries = (parse_qs(urlsplit(path).query) for _, path, _ in relay.requests)
+    lists = [query for query in queries if "list-type" in query]
+    chunk = f"{url.rpartition('/')[2]}/decentjax-00000001/arrays/0"
+    assert lists and all("delimiter" in x or not chunk.startswith(x["prefix"][0]) for x in lists)
 
 
 def test_a_users_store_gets_our_timeouts_and_keeps_its_own():
@@ -166,4 +169,4 @@ def test_azures_variables_and_googles_federation_file_are_understood(tmp_path, m
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "federation.json"))
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "lab")
     credentials = _buckets.connect("gs", "runs").credential_provider.credentials
-    assert credentials.token_url == "http://127.0.0.1:1"
+    assert credentials.info["token_url"] == "http://127.0.0.1:1"

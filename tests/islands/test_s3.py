@@ -58,8 +58,6 @@ def test_large_objects_go_in_parts_and_no_secret_is_stored(url):
 if __name__ == "__main__":
     s3.Server(Path(sys.argv[1], "server"))
     options = ["-q", "--tb=short", "-m", "not slow", f"--basetemp={sys.argv[1]}/tests"]
-    # The other files test arithmetic, which is the same on any store.
-    files = [
-        f"tests/islands/test_{x}.py" for x in ("s3", "buckets", "faults", "joining", "reading")
-    ]
+    # The other files test arithmetic and reading, which are the same on any store.
+    files = [f"tests/islands/test_{name}.py" for name in ("s3", "buckets", "faults", "joining")]
     sys.exit(pytest.main([*options, *files]))
