@@ -112,7 +112,7 @@ def _give_shares(counted: list[Marker], seen: Mapping[str, Seen]) -> None:
     weights = [marker["weight"] for marker in counted]
     for marker, weight in zip(counted, weights, strict=True):
         # A last delta may have no new steps.
-        share = weight / sum(weights) if weight else min(marker["factor"], 1.0)
+        share = weight / sum(weights) if weight else min(marker["factor"] / marker["accepted"], 1.0)
         marker["share"] = share * marker["accepted"]
         for name, total in seen[marker["island"]].totals.items():
             others = [seen[m["island"]].totals.get(name, 0) for m in counted if m is not marker]

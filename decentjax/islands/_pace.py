@@ -171,7 +171,10 @@ class Pace:
         self._owed.pop(fragment, None)
         can_send_all = self._choices.compressor is None or marker["accepted"] < 1
         lacks_statistics = self._statistics_bytes and not marker["statistics"]
-        if not marker.get("is_last") and ((is_partial and can_send_all) or lacks_statistics):
+        is_owed = (is_partial and can_send_all) or lacks_statistics
+        if marker.get("is_last"):  # Alone, it gets a clipped delta through, as the limit doubles.
+            is_owed = marker["accepted"] < 1 and len(self._mailbox.replica.position.members) == 1
+        if is_owed:
             self._owed[fragment] = marker
 
     def _recover(self, fragment: int, why: str) -> list[Any]:

@@ -79,6 +79,12 @@ def test_a_rate_that_is_raised_on_purpose_loses_nothing(url, strides, loss):
         assert a.finish().value == pytest.approx(sum(strides), rel=1e-5)
 
 
+def test_a_lone_islands_last_delta_arrives_whole_though_it_is_clipped(url):
+    with Walker(url, "a", **STRICT) as a:
+        a.walk(6).stride = 12.0
+        assert a.walk(1).finish().value == pytest.approx(18)
+
+
 def test_after_a_refusal_the_optimizer_does_not_carry_the_divergence_on(url):
     tx = optax.adam(0.1)
     with dj.Island(url, **PLAIN | STRICT) as island:
