@@ -100,7 +100,8 @@ class Policy:
         budget = _FOR_DELTAS * fastest * link / len(figures)
         wanted, size = self.plan(math.ceil(count * slowest / fastest), budget)
         sent = sum(x.delta_bytes(current["compressor"]) for x in self.fragments) / current["every"]
-        ratios = wanted["every"] / current["every"], size / sent
-        if max(max(ratio, 1 / ratio) for ratio in ratios) <= tolerance:
+        periods = sorted([wanted["every"], current["every"]])
+        # Too many bytes are measured against the budget, or the plan would flip between two rungs.
+        if max(periods[1] / periods[0], size / sent, sent / max(budget, size)) <= tolerance:
             return current
         return wanted | {"round": round_ + 1}
