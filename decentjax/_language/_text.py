@@ -2,7 +2,7 @@
 
 import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,30 +13,44 @@ _HELD_OUT_EVERY = 20
 
 
 def read_text(path: str | os.PathLike[str] | None = None) -> bytes:
-    """A UTF-8 file, or all such files in a folder and below it that are not hidden, in order.
+    """A UTF-8 file, or all files in a folder and below it that are not hidden, in order.
 
-    By default, the standard library's modules that are single files.
+    By default, the standard library's modules that are single files. A byte-order mark is dropped
+    and every line ending becomes a line feed. A file that can't be read is an error that names it.
     """
+    files: Iterable[Path]
     if path is None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("[!_]*.py"))
-    elif (root := Path(path)).is_dir():
-        found = (file for file in root.rglob("*") if file.is_file())
-        files = sorted(f for f in found if all(p[0] != "." for p in f.relative_to(root).parts))
-    elif root.is_file():
-        files = [root]
+    else:
+        files = _visible_files(Path(path))
+    text = "\n".join(filter(None, map(_read_file, files)))
+    if not text:
+        raise ValueError(f"Found no text in {path or STANDARD_LIBRARY}.")
+    return text.encode()
+
+
+def _visible_files(path: Path) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links, and raises on a folder that can't be listed."""
+    if path.is_dir():
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _visible_files(child)
+    elif path.is_file():
+        yield path
     else:
         raise ValueError(f"There is no file or folder {path}.")
-    text = b"\n".join(content for content in map(Path.read_bytes, files) if _is_text(content))
-    if not text:
-        raise ValueError(f"Found no UTF-8 text in {path or STANDARD_LIBRARY}.")
-    return text
 
 
-def _is_text(content: bytes) -> bool:
+def _read_file(file: Path) -> str:
+    cure = "Save it as UTF-8, or leave it out."
     try:
-        return bool(content.decode()) and b"\0" not in content
-    except UnicodeDecodeError:
-        return False
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{file} is not UTF-8 text: line {line} has other bytes. {cure}") from None
+    if "\0" in text:  # Valid UTF-8, but the sign of a binary file or of UTF-16.
+        raise ValueError(f"{file} is not UTF-8 text: it has NUL bytes. {cure}")
+    return text
 
 
 def split_windows(
