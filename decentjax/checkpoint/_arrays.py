@@ -16,7 +16,7 @@ import numpy as np
 
 from decentjax._checks import CorruptError
 from decentjax.checkpoint._checksum import Piece
-from decentjax.checkpoint._manifest import Manifest, stored_shape
+from decentjax.checkpoint._manifest import Manifest, frozen_indices, stored_shape
 from decentjax.checkpoint._old_formats import orbax_database
 from decentjax.checkpoint._store import Store, summary
 
@@ -70,18 +70,29 @@ def groups(sizes: dict[int, int]) -> Iterator[list[int]]:
         yield group
 
 
-def write(folder: Store, arrays: list[Local], is_first: bool) -> None:
+def _locations(folder: Store, saved: Manifest) -> list[Any]:
+    """The key-value store of each leaf of the checkpoint in `folder`."""
+    own = orbax_database(folder) if saved["format"] == 1 else (folder / "arrays").kvstore()
+    locations = [own / f"{index}/" for index in range(len(saved["leaves"]))]
+    if "frozen" in saved:
+        frozen = (folder.parent / saved["frozen"]).kvstore()
+        for number, index in enumerate(frozen_indices(saved)):
+            locations[index] = frozen / f"{number}/"
+    return locations
+
+
+def write(folder: Store, manifest: Manifest, arrays: dict[int, Local], is_first: bool) -> None:
     """Write this process's pieces, and read them back. The first process describes the arrays."""
     import tensorstore as ts
 
-    base = (folder / "arrays").kvstore()
-    sizes = {i: sum(p.data.nbytes for p in x.pieces) for i, x in enumerate(arrays) if all(x.shape)}
+    locations = _locations(folder, manifest)
+    sizes = {i: sum(p.data.nbytes for p in x.pieces) for i, x in arrays.items() if all(x.shape)}
     for group in groups(sizes):
         # Creating an array would take a conditional write, which some S3 servers never accept.
         stored = {
             i: ts.open(
                 _ZARR,
-                kvstore=base / f"{i}/",
+                kvstore=locations[i],
                 dtype=arrays[i].dtype,
                 shape=arrays[i].shape,
                 chunk_layout=ts.ChunkLayout(chunk_shape=_chunk(arrays[i])),
@@ -92,8 +103,8 @@ def write(folder: Store, arrays: list[Local], is_first: bool) -> None:
         }
         if is_first:
             texts = {i: json.dumps(_metadata(array)) for i, array in stored.items()}
-            _results([base.write(f"{i}/zarr.json", text) for i, text in texts.items()])
-            reopening = [ts.open(_ZARR, kvstore=base / f"{i}/") for i in group]
+            _results([locations[i].write("zarr.json", text) for i, text in texts.items()])
+            reopening = [ts.open(_ZARR, kvstore=locations[i]) for i in group]
             stored = dict(zip(group, _results(reopening), strict=True))
         places = [(stored[i][index], data) for i in group for index, data in arrays[i].pieces]
         _results(
@@ -133,8 +144,8 @@ def open_saved(folder: Store, saved: Manifest, indices: list[int]) -> list[Any]:
     import tensorstore as ts
 
     with _reading(folder):
-        objects = orbax_database(folder) if saved["format"] == 1 else (folder / "arrays").kvstore()
-        found = _results([ts.open(_ZARR, kvstore=objects / f"{i}/", read=True) for i in indices])
+        locations = _locations(folder, saved)
+        found = _results([ts.open(_ZARR, kvstore=locations[i], read=True) for i in indices])
     for index, array in zip(indices, found, strict=True):
         wanted = stored_shape(saved, index), jnp.dtype(saved["leaves"][index]["dtype"])
         if (array.shape, array.dtype.numpy_dtype) != wanted:
@@ -146,6 +157,19 @@ def read(folder: Store, places: list[Any]) -> list[np.ndarray]:
     """The values in slices of what `open_saved` returned."""
     with _reading(folder):
         return _results([place.read() for place in places])
+
+
+def are_saved(folder: Store, saved: Manifest, arrays: dict[int, jax.Array]) -> bool:
+    """Whether this process's pieces of these leaves are in the checkpoint, bit for bit."""
+    for group in groups({index: x.nbytes for index, x in arrays.items() if x.size}):
+        pairs = zip(
+            open_saved(folder, saved, group), on_host([arrays[i] for i in group]), strict=True
+        )
+        places = [(stored[index], data) for stored, own in pairs for index, data in own.pieces]
+        for found, (_, data) in zip(read(folder, [at for at, _ in places]), places, strict=True):
+            if not np.array_equal(_bytes(found), _bytes(data)):
+                return False
+    return True
 
 
 @contextlib.contextmanager

@@ -13,16 +13,23 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from decentjax._checks import CorruptError, integer
-from decentjax._trees import PyTree, declared, is_key, lists_to_arrays
+from decentjax._checks import CorruptError, integer, warn
+from decentjax._trees import PyTree, declared, lists_to_arrays
 from decentjax.checkpoint import _arrays as arrays
 from decentjax.checkpoint import _folder as folders
 from decentjax.checkpoint import _manifest as manifests
 from decentjax.checkpoint._claim import Claim, hold
 from decentjax.checkpoint._folder import Entry
+from decentjax.checkpoint._frozen import FrozenWeights, has_same_frozen_weights
 from decentjax.checkpoint._manifest import Manifest
 from decentjax.checkpoint._plans import as_saved, read_with_plans
-from decentjax.checkpoint._read import comparable, matching_sources, place, read_checked, read_into
+from decentjax.checkpoint._read import (
+    comparable,
+    matching_sources,
+    placed_data,
+    read_checked,
+    read_into,
+)
 from decentjax.checkpoint._save import Save
 from decentjax.checkpoint._settings import warn_of_saved_settings
 from decentjax.checkpoint._store import Store, open_store, writing
@@ -83,6 +90,7 @@ class Checkpoints:
         self.workers = workers
         self.keep = integer("keep", keep)
         self._corrupt: set[Entry] = set()
+        self._frozen = FrozenWeights(self._store, workers)
         self._claim: Claim | None = None
         self._let_go: Callable[[], object] = lambda: None
 
@@ -138,14 +146,10 @@ class Checkpoints:
             if len(set(steps)) > 1:
                 raise ValueError(f"All processes must save the same step, got {list(steps)}.")
             manifest["process_metadata"] = list(own)
-            self._require_room(self._scan(), state, manifest)
+            previous = self._require_room(self._scan(), state, manifest)
             self._take_claim()
-            leaves = [
-                place(leaf, "shared" in record, self.workers)
-                for leaf, record in zip(jax.tree.leaves(state), manifest["leaves"], strict=True)
-            ]
-            leaves = [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves]
-            pieces = arrays.on_host(leaves, copy=background)
+            self._frozen.assign(manifest, state, previous)
+            pieces = self._unsaved_pieces(state, manifest, copy=background)
             entry = Entry(*on_first(lambda: self._begin(step)))
             self._corrupt.discard(entry)
             save = Save(
@@ -234,6 +238,18 @@ class Checkpoints:
             self._let_go()
             raise
 
+    def _unsaved_pieces(
+        self, state: PyTree, manifest: Manifest, copy: bool
+    ) -> dict[int, arrays.Local]:
+        """This process's part of each leaf, except those that have a checksum, being stored."""
+        pairs = zip(jax.tree.leaves(state), manifest["leaves"], strict=True)
+        leaves = {
+            index: placed_data(leaf, "shared" in record, self.workers)
+            for index, (leaf, record) in enumerate(pairs)
+            if "checksum" not in record
+        }
+        return dict(zip(leaves, arrays.on_host(list(leaves.values()), copy=copy), strict=True))
+
     def _begin(self, step: int) -> Entry:
         with writing(self._store):
             return folders.begin(self._store, step)
@@ -247,8 +263,11 @@ class Checkpoints:
             return None
         return f"is of {saved['workers']} workers, and there are {self.workers.size} here"
 
-    def _require_room(self, entries: list[Entry], state: PyTree, new: Manifest) -> None:
-        """Refuse a save that would push out another run's checkpoints, or be hidden by them."""
+    def _require_room(self, entries: list[Entry], state: PyTree, new: Manifest) -> Manifest | None:
+        """Refuse a save that would push out another run's checkpoints, or be hidden by them.
+
+        Returns the manifest of the checkpoint that the new one follows, if there is one.
+        """
         for entry in entries:
             folder = self._store / entry.name
             origin = f"The checkpoint {folder}"
@@ -260,7 +279,7 @@ class Checkpoints:
                 upgraded, _ = comparable(saved, like, wanted)
                 manifests.require_alike(upgraded, wanted, origin, lambda _: same)  # noqa: B023
                 if entry.step <= new["step"]:
-                    return
+                    return saved
                 anywhere = NamedSharding(self.workers.mesh, P())
                 everything = dict.fromkeys(range(len(saved["leaves"])), anywhere)
                 for _ in read_checked(folder, saved, everything):
@@ -274,6 +293,7 @@ class Checkpoints:
                 f"Can't save step {new['step']}: {self.directory} holds the later step "
                 f"{entry.step}. Restore it and go on from there, or use another folder."
             )
+        return None
 
     def _restore(self, entry: Entry, like: PyTree, parts: set[str] | None) -> Restored:
         folder, saved = self._store / entry.name, self._manifest(entry)
@@ -285,7 +305,23 @@ class Checkpoints:
             if difference and parts is None:
                 raise ValueError(f"{origin} {difference}. {self._HOW_TO_RESIZE}")
             checked = functools.partial(read_checked, folder, saved)
-            return read_into(like, sources, checked, saved, self.workers)
+            try:
+                return read_into(like, sources, checked, saved, self.workers)
+            except CorruptError as error:
+                self._frozen.forget()
+                # The earlier checkpoints share the frozen weights, so they would be no help.
+                if not has_same_frozen_weights(saved, like, self.workers):
+                    raise
+                damage = str(error)
+            for index in manifests.frozen_indices(saved):
+                sources.pop(tuple(saved["leaves"][index]["path"]), None)
+            state = read_into(like, sources, checked, saved, self.workers)
+            warn(
+                f"{self._store / saved['frozen']} is corrupt: {damage}. The frozen weights that "
+                "were given have the same checksums, so they are used, and the next save stores "
+                "them again."
+            )
+            return state
 
         state = read_with_plans(read, like, saved, self.workers)
         if manifests.is_of_fit(saved) and "epoch" not in like:

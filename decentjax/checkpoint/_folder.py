@@ -1,21 +1,25 @@
 """The names in a checkpoint directory, and the marks that keep it whole through any kill.
 
 A folder counts unless a mark stands beside it. It is marked before it is written and before it is
-deleted, so one file's coming or going makes or unmakes a checkpoint.
+deleted, so one file's coming or going makes or unmakes a checkpoint. A folder of frozen
+weights needs no mark: it is whole before a checkpoint names it, and is deleted once none does.
 """
 
 import contextlib
 import re
+import secrets
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from decentjax._checks import CorruptError
+from decentjax.checkpoint import _manifest as manifests
 from decentjax.checkpoint._old_formats import LEFT_OVER
 from decentjax.checkpoint._store import Store
 
 UNFINISHED, CORRUPT = ".unfinished", ".corrupt"
 _OURS = re.compile(r"decentjax-([0-9]{8,})(?:-([1-9][0-9]*))?(\.[a-z]+)?")
+_FROZEN = re.compile(r"frozen-[0-9a-f]{16}")
 # Claims, and what file systems and everyday tools leave in any folder.
 _HARMLESS = re.compile(
     r"\.claim-.*|lost\+found|\.DS_Store|\._.*|\.nfs\w+|\.git(ignore|keep|attributes)"
@@ -47,7 +51,7 @@ def scan(directory: Store, *, strict: bool = True) -> list[Entry]:
         suffixes = (UNFINISHED, CORRUPT) if is_file else ("", CORRUPT, *LEFT_OVER)
         if entry and entry.name == name and entry.suffix in suffixes:
             entries.append(entry)
-        elif not _HARMLESS.fullmatch(name):
+        elif not (_HARMLESS.fullmatch(name) or _FROZEN.fullmatch(name)):
             foreign.append(name)
     if foreign and strict:
         names = ", ".join(map(repr, foreign[:3])) + (", ..." if len(foreign) > 3 else "")
@@ -69,6 +73,10 @@ def begin(directory: Store, step: int) -> Entry:
     entry = Entry(step, 1 + max((e.copy for e in scan(directory) if e.step == step), default=-1))
     directory.write(entry.name + UNFINISHED, b"")
     return entry
+
+
+def new_frozen_name() -> str:
+    return f"frozen-{secrets.token_hex(8)}"
 
 
 def commit(directory: Store, entry: Entry, corrupt: set[Entry], keep: int) -> None:
@@ -93,6 +101,20 @@ def sweep(directory: Store) -> None:
                 directory.delete(entry._replace(suffix="").name)
             if entry.suffix in (UNFINISHED, *LEFT_OVER):
                 directory.delete(entry.name)
+    # A manifest that is out of reach, or of a newer format, may name any folder, so all stay.
+    with contextlib.suppress(OSError, ValueError):
+        for name in _unused_frozen(directory):
+            directory.delete(name)
+
+
+def _unused_frozen(directory: Store) -> set[str]:
+    """The folders of frozen weights that no checkpoint names, not even one marked corrupt."""
+    unused = set(filter(_FROZEN.fullmatch, directory.names()))
+    for entry in scan(directory, strict=False) if unused else ():
+        if unused and not entry.suffix:
+            with contextlib.suppress(CorruptError):
+                unused.discard(manifests.read(directory / entry.name, entry.step).get("frozen", ""))
+    return unused
 
 
 def read_newest(

@@ -100,6 +100,11 @@ def stored_shape(saved: Manifest, index: int) -> tuple[int, ...]:
     return tuple(record["shape"] if "shared" in record else [saved["workers"], *record["shape"]])
 
 
+def frozen_indices(manifest: Manifest) -> list[int]:
+    """The leaves that have no row for each worker, which are a model's frozen weights."""
+    return [index for index, record in enumerate(manifest["leaves"]) if "shared" in record]
+
+
 def by_path(records: list[dict[str, Any]]) -> dict[Keys, dict[str, Any]]:
     return {tuple(record["path"]): record for record in records}
 

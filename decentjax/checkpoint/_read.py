@@ -143,6 +143,12 @@ def place(leaf: Any, shared: bool, workers: Workers) -> jax.Array:
     return each_array(lambda x: jax.device_put(np.asarray(x), everywhere), leaf)
 
 
+def placed_data(leaf: Any, shared: bool, workers: Workers) -> jax.Array:
+    """`leaf` on the workers' devices, as it is stored: a random key as its data."""
+    array = place(leaf, shared, workers)
+    return jax.random.key_data(array) if is_key(array) else array
+
+
 def _sharding(leaf: Any, rows: NamedSharding, shared: bool) -> NamedSharding:
     """A row for each worker, unless `shared`; and split over the mesh's other axes as `leaf` is."""
     given, first = getattr(leaf, "sharding", None), () if shared else rows.spec[:1] or (None,)

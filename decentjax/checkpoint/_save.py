@@ -32,7 +32,8 @@ class Save:
     directory: Store
     entry: folders.Entry
     manifest: manifests.Manifest
-    leaves: list[arrays.Local]
+    #: By their index in the manifest. Frozen weights that are stored already are left out.
+    leaves: dict[int, arrays.Local]
     corrupt: set[folders.Entry]
     keep: int
     #: Only the first process has one. It lasts as long as `owner` does.
@@ -43,6 +44,7 @@ class Save:
         self.failure: Exception | None = None
         self.caller = threading.current_thread()
         self._folder = self.directory / self.entry.name
+        self._indices = list(self.leaves)
         self._shares: list[int] | None = None
         self._committed, self._deadline, self._hurry = False, math.inf, threading.Event()
         self._thread: threading.Thread | None = None
@@ -85,9 +87,10 @@ class Save:
             raise self.failure
         if self._shares is None:
             with writing(self._folder):
-                arrays.write(self._folder, self.leaves, is_first=self.claim is not None)
-            self._shares = [checksum.share(leaf.pieces, leaf.shape) for leaf in self.leaves]
-            self.leaves = []
+                is_first = self.claim is not None
+                arrays.write(self._folder, self.manifest, self.leaves, is_first)
+            self._shares = [checksum.share(x.pieces, x.shape) for x in self.leaves.values()]
+            self.leaves = {}
         return self._shares
 
     def _gather(self, shares: list[list[int]]) -> list[list[int]] | None:
@@ -105,12 +108,14 @@ class Save:
 
     def _commit(self, shares: list[list[int]]) -> None:
         assert self.claim is not None
-        for record, *column in zip(self.manifest["leaves"], *shares, strict=True):
-            record["checksum"] = checksum.total(column)
+        for index, *column in zip(self._indices, *shares, strict=True):
+            self.manifest["leaves"][index]["checksum"] = checksum.total(column)
         with writing(self._folder):
             if not self.claim.is_held():
                 raise OSError("this job's claim is gone, so another may have taken the folder over")
             self._folder.delete("shares")
+            if set(self._indices) & set(manifests.frozen_indices(self.manifest)):
+                (self.directory / self.manifest["frozen"]).flush()
             manifests.write(self._folder, self.manifest)
             manifests.read(self._folder, self.entry.step)
             folders.commit(self.directory, self.entry, self.corrupt, self.keep)

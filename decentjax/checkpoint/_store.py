@@ -54,6 +54,10 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.location / name)
 
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.location.parent)
+
     def kvstore(self) -> Any:
         """The same place, for TensorStore. Its atomic writes would rename each file."""
         import tensorstore as ts
@@ -113,6 +117,10 @@ class Bucket:
 
     def __truediv__(self, name: str) -> "Bucket":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}/")
+
+    @property
+    def parent(self) -> "Bucket":
+        return dataclasses.replace(self, prefix=re.sub(r"[^/]*/$", "", self.prefix))
 
     def kvstore(self) -> Any:
         return _connect(self.scheme, self.bucket) / self.prefix

@@ -24,10 +24,12 @@ import sys, numpy as np, optax, decentjax as dj
 dj.initialize()
 x = np.linspace(-1, 1, 16)
 tx = dj.neighbor_average(dj.topology.ring(2), optax.sgd(0.1, momentum=0.5))
-losses = lambda w, x: (w["slope"] * x - 3 * x) ** 2
+losses = lambda w, x: (w["slope"] * x - w["goal"] * x) ** 2
 options = {"batch_size": 8, "order": None, "workers": 2, "checkpoint_dir": sys.argv[1]}
-dj.fit(losses, {"slope": 0.0}, tx, x, epochs=2, **options)
-print("slope", dj.fit(losses, {"slope": 9.0}, tx, x, epochs=5, **options).params["slope"])
+options["trainable"] = {"slope": True, "goal": False}
+dj.fit(losses, {"slope": 0.0, "goal": 3.0}, tx, x, epochs=2, **options)
+result = dj.fit(losses, {"slope": 9.0, "goal": 3.0}, tx, x, epochs=5, **options)
+print("slope", result.params["slope"])
 """
 
 
@@ -70,6 +72,9 @@ def try_it(folder):
     script = write_script(folder, TRAIN)
     (slope,) = {*launch(script, "s3://runs/fit", n=2).wait_for(r"slope (.*)", 2)}
     assert 2 < float(slope) < 4 and dj.load("s3://runs/fit")["slope"] == np.float32(slope)
+    assert dj.load("s3://runs/fit")["goal"] == 3
+    kinds = sorted(name.split("-")[0] for name in open_store("s3://runs/fit").names())
+    assert kinds == [*["decentjax"] * 3, "frozen"]
 
     os.environ["AWS_SECRET_ACCESS_KEY"] = "wrong"
     _store._connect.cache_clear()

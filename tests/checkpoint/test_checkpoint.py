@@ -436,6 +436,7 @@ import signal, sys, time
 from pathlib import Path
 import jax, numpy as np, optax, pytest
 import decentjax as dj
+from decentjax._trees import Shared
 from decentjax.checkpoint import _arrays
 from decentjax.checkpoint._checkpoints import Checkpoints
 
@@ -488,6 +489,26 @@ with pytest.raises(OSError, match="Earlier checkpoints are intact"):
 _arrays.write = write
 other.save(2, big)
 assert other.restore(big).step == 2
+
+# Frozen weights that are split over the processes are stored anew if either one's part differs.
+grid = dj.Workers(mesh=jax.make_mesh((1, 4), ("workers", "model")))
+split = jax.NamedSharding(grid.mesh, jax.P("model"))
+def tuned(last):
+    base = np.float32([1, 2, 3, last])
+    frozen = jax.make_array_from_callback((4,), split, base.__getitem__)
+    return {"params": {"w": rows[:1]}, "frozen": Shared({"base": frozen})}
+saves = Checkpoints(folder.with_name("tuned"), grid)
+for step, last, copies in [(1, 4, 1), (2, 4, 1), (3, 5, 2)]:
+    saves.save(step, tuned(last), background=True)
+    saves.wait()
+    assert len(list(saves.directory.glob("frozen-*"))) == copies
+    assert dj.load(saves.directory)["base"].tolist() == [1, 2, 3, last]
+assert saves.restore(tuned(0)).step == 3
+if me == 0:
+    for path in saves.directory.glob("frozen-*/0/c/3"):
+        path.unlink()
+with pytest.warns(UserWarning, match="have the same checksums"):
+    assert saves.restore(tuned(5)).step == 3
 
 with pytest.raises(ValueError, match="the same step"):
     checkpoints.save(5 + me, state(5))

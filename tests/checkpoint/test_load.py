@@ -87,7 +87,7 @@ def test_frozen_parameters_are_stored_once_and_loaded_with_the_rest(tmp_path):
         return {"params": {"w": scale * ROWS[:n], "base": None}, "frozen": Shared(frozen)}
 
     dj.Checkpoints(tmp_path, dj.Workers(6)).save(1, state(6, 1))
-    assert len(list(tmp_path.glob("*/arrays/0/c/*/*"))) == 1
+    assert len(list(tmp_path.glob("frozen-*/0/c/*/*"))) == 1
     for n in (6, 2):
         restored = dj.Checkpoints(tmp_path, dj.Workers(n)).restore(state(n, 0), average="params")
         assert_equal(restored.state["frozen"], state(n, 1)["frozen"])
