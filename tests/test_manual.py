@@ -19,10 +19,12 @@ import decentjax as dj
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+# Its code needs PyTorch or Keras. tests/islands/test_other_trainers.py runs it.
+OTHER_TRAINERS = ROOT / "docs" / "other-trainers.md"
 EXAMPLES = [*sorted(ROOT.glob("examples/*.py")), *sorted(ROOT.glob("examples/papers/*.py"))]
 EXAMPLES = [path for path in EXAMPLES if "def main(" in path.read_text()]
 # These have slow tests of their own, in tests/language.
-EXAMPLES = [path for path in EXAMPLES if path.stem not in ("language_model", "fine_tune_gpt2")]
+EXAMPLES = [path for path in EXAMPLES if path.stem not in ("language_model", "fine_tune")]
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(dj.__path__, "decentjax.")
@@ -78,7 +80,7 @@ def test_docstrings(name):
 
 
 @pytest.mark.slow
-@each("page", [page for page in PAGES if python_blocks(page)])
+@each("page", [page for page in PAGES if python_blocks(page) and page != OTHER_TRAINERS])
 def test_code_blocks(page):
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
