@@ -57,11 +57,6 @@ def test_a_tiny_sharded_model_has_the_logits_of_transformers(tmp_path, model_typ
     assert largest_error_in_logits(tmp_path, texts, context=64) < 1e-3
 
 
-def write_config(folder, **settings):
-    config = {"model_type": "llama"} | tiny_models.SIZES | settings
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -76,14 +71,14 @@ def write_config(folder, **settings):
     ],
 )
 def test_a_configuration_that_is_not_implemented_is_refused(tmp_path, settings, message):
-    write_config(tmp_path, **settings)
+    tiny_models.save_all_but_weights(tmp_path, **settings)
     with pytest.raises(ValueError, match=f"{message}.* is not implemented"):
         folders.open_model(tmp_path)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2"])
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path, model_type):
-    write_config(tmp_path, model_type=model_type)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(ValueError, match=r"Can't use .*tokenizer"):
         folders.open_model(tmp_path)
 
@@ -91,8 +86,9 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, model_type):
 def test_the_weights_must_be_those_of_the_configuration(tmp_path):
     # Qwen2's files name a window that they don't use.
     unused = {"sliding_window": 16, "use_sliding_window": False}
-    write_config(tmp_path, model_type="qwen2", tie_word_embeddings=True, **unused)
-    tiny_models.tokenizer().save_pretrained(tmp_path)
+    tiny_models.save_all_but_weights(
+        tmp_path, model_type="qwen2", tie_word_embeddings=True, **unused
+    )
     model, path = folders.open_model(tmp_path), tmp_path / "model.safetensors"
     right = {name: np.ones(shape, "bfloat16") for name, shape in llama.shapes(model.config).items()}
 

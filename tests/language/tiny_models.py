@@ -42,6 +42,12 @@ def save(folder, model_type="llama", dtype="float32", **settings):
     return folder
 
 
+def save_all_but_weights(folder, **settings):
+    """This needs no PyTorch."""
+    tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | SIZES | settings))
+
+
 def chat(*turns):
     roles = ("user", "assistant")
     return {"messages": [{"role": roles[i % 2], "content": x} for i, x in enumerate(turns)]}
