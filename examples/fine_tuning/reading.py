@@ -49,7 +49,7 @@ def _records(file):
     if "\0" in text:
         raise ValueError(f"{file} has null bytes, so it is binary or UTF-16. Save it as UTF-8.")
     if file.suffix.lower() not in _JSON_LINES:
-        yield file, {"text": text.strip("\n")}
+        yield file, {"text": text.lstrip("\n").rstrip()}
         return
     # `splitlines` would also split at characters that a JSON string may hold, such as U+2028.
     for number, line in enumerate(text.split("\n"), start=1):

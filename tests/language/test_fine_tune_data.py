@@ -65,7 +65,7 @@ def test_json_lines_as_people_save_them_give_the_same_tokens(read, saved):
 
 
 def test_text_as_people_save_it_gives_the_same_tokens(read):
-    assert read("\ufeff\r\none\r\n\r\ntwo\r\n\r\n", "a.txt") == [("one\n\ntwo<|im_end|>", None)]
+    assert read("\ufeff\r\none\r\n\r\ntwo\r\n \r\n", "a.txt") == [("one\n\ntwo<|im_end|>", None)]
 
 
 @pytest.mark.parametrize(
