@@ -28,7 +28,7 @@ from benchmarks import s3
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT, HELD_OUT = 128, 16
+CONTEXT, HELD_OUT = 128, 12
 SHORT_ROWS = ["--context", CONTEXT, "--batch-size", 1, "--held-out", HELD_OUT]
 #: We compute in bfloat16, and the check is in float32.
 TOLERANCE = 0.02
@@ -81,8 +81,11 @@ class Island:
         self.start()
 
     def start(self):
+        # With the compiled programs cached, an island comes back before the short run is over.
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(self._log.with_name("programs"))}
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=ROOT)
+            options = {"stdout": log, "stderr": log, "cwd": ROOT, "env": env}
+            self._process = subprocess.Popen(self._command, **options)
 
     def kill(self):
         self._process.kill()
@@ -172,13 +175,14 @@ def check(islands, *data):
 
 
 def lora(model, chats, folder):
-    options = ["--store", "s3://runs/lora", "--steps", 80, "--log-every", 8, "--rate", 5e-4]
+    options = ["--store", "s3://runs/lora", "--steps", 64, "--log-every", 8, "--rate", 2e-3]
+    options += ["--targets", "q_proj", "v_proj"]  # Fewer tensors compile sooner.
     islands = kill_and_return(folder, [model, chats, *SHORT_ROWS, *options])
     check(islands, chats, CONTEXT, HELD_OUT)
 
 
 def all_weights(model, chats, folder):
-    options = ["--store", "s3://runs/all", "--all-weights", "--steps", 32, "--log-every", 32]
+    options = ["--store", "s3://runs/all", "--all-weights", "--steps", 24, "--log-every", 24]
     with two_islands(folder, [model, chats, *SHORT_ROWS, *options]) as islands:
         for island in islands:
             island.wait()

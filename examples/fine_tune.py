@@ -40,6 +40,8 @@ def make_parser():
     add("--store", help="a bucket's URL or a shared folder, to train with other machines")
     add("--all-weights", action="store_true", help="train every weight, in place of LoRA")
     count("--rank", default=16, help="the rank of the LoRA adapters (default: 16)")
+    layers = {"nargs": "+", "choices": llama.PROJECTIONS, "default": llama.PROJECTIONS}
+    add("--targets", **layers, metavar="LAYER", help="such as q_proj (default: all linear layers)")
     add("--rate", type=positive(float), help="AdamW's peak rate (default: 2e-4; all weights: 2e-5)")
     count("--steps", help="the length of the run (default: about one pass over the data)")
     count("--context", default=1024, help="tokens in a row (default: 1024)")
@@ -159,7 +161,7 @@ def main(argv=None):
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     if not args.all_weights:
-        params |= llama.new_adapters(model.config, args.rank)
+        params |= llama.new_adapters(model.config, args.rank, args.targets)
 
     evaluate = evaluator(model.config, list(data.packed(held_out, args.context, batch_size=1)))
     params = train(args, model.config, params, training, evaluate)

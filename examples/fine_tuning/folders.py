@@ -77,7 +77,7 @@ def write(model, params, out):
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": model.name,
-            "target_modules": llama.PROJECTIONS,
+            "target_modules": sorted({name.split(".")[-3] for name in adapters}),
             "r": rank,
             "lora_alpha": rank,
         }

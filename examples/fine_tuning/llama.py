@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
-#: The linear layers of a block. Each gets an adapter.
+#: The linear layers of a block. Each can have an adapter.
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 #: PEFT puts this before the name of each adapted layer.
@@ -68,12 +68,12 @@ def shapes(config):
     return result
 
 
-def new_adapters(config, rank):
+def new_adapters(config, rank, targets):
     """Adapters that don't change the model yet, drawn as PEFT draws them. Their scale is 1."""
     rng, adapters = np.random.default_rng(0), {}
     for name, shape in shapes(config).items():
         layer = name.removesuffix(".weight")
-        if layer.endswith(PROJECTIONS):
+        if layer.endswith(tuple(targets)):
             outputs, inputs = shape
             down = rng.uniform(-1, 1, (rank, inputs)) / np.sqrt(inputs)
             adapters[f"{ADAPTER}{layer}.lora_A.weight"] = down.astype(np.float32)

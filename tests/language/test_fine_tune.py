@@ -100,7 +100,8 @@ def test_under_the_launcher_peft_loads_the_adapters(tmp_path):
     peft = pytest.importorskip("peft")
     base, out = tiny_models.save(tmp_path / "base", num_hidden_layers=1), tmp_path / "out"
     chats = tiny_models.save_sums(tmp_path / "chats.jsonl")
-    job = launch(fine_tune.__file__, base, chats, "--out", out, "--rank", 4, *OPTIONS, n=2)
+    adapters = ["--rank", 4, "--targets", "v_proj", "down_proj"]
+    job = launch(fine_tune.__file__, base, chats, "--out", out, *adapters, *OPTIONS, n=2)
     assert job.output.count("Wrote") == 1
     ours = reported_loss(job.output)
     assert ours < logged(out / "logs", "held_out_loss")[0] - 0.5
