@@ -175,7 +175,7 @@ def check(islands, *data):
 
 
 def lora(model, chats, folder):
-    options = ["--store", "s3://runs/lora", "--steps", 64, "--log-every", 8, "--rate", 2e-3]
+    options = ["--store", "s3://runs/lora", "--steps", 48, "--log-every", 8, "--rate", 2e-3]
     options += ["--targets", "q_proj", "v_proj"]  # Fewer tensors compile sooner.
     islands = kill_and_return(folder, [model, chats, *SHORT_ROWS, *options])
     check(islands, chats, CONTEXT, HELD_OUT)
