@@ -16,7 +16,8 @@ import decentjax as dj
 from benchmarks import algorithms as fashion
 from benchmarks import transformer
 from benchmarks.speed import timing
-from benchmarks.speed.language import CHECK_EVERY, METHODS, TARGET
+from benchmarks.speed.language import RATE, TARGET
+from benchmarks.speed.racers import CHECK_EVERY
 from decentjax import _language as language
 
 SEEDS, STEPS, BATCH, RANK = 3, 1000, 256, 8
@@ -117,7 +118,7 @@ def budgets():
 
 
 def headline():
-    """The race's model and hosts. As there, both hosts' models have to reach the target."""
+    """The race's model and hosts. Both hosts' own models have to reach the target."""
     with tempfile.TemporaryDirectory() as folder:
         transformer.prepare(folder, code_and_prose=True)
         (code, held_out, weights), (prose, *_) = (transformer.load(folder, i) for i in range(2))
@@ -140,7 +141,7 @@ def headline():
         return np.interp(TARGET, marks[:-3:-1], steps) if marks[-1] <= TARGET else np.inf
 
     for share in (1, 500):
-        tx = dj.auto(transformer.jax_adamw(METHODS["DDP"][0]), bytes_per_step=whole / share)
+        tx = dj.auto(transformer.jax_adamw(RATE), bytes_per_step=whole / share)
         trainer = dj.Trainer(losses, tx, workers=workers)
         steps = [round(steps_to_target(trainer, seed)) for seed in range(SEEDS)]
         rows.append(

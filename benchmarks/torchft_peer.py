@@ -60,6 +60,16 @@ def diloco(model, inner, address, lighthouse, every, outer, fragments=1, delay=0
     return torchft.local_sgd.DiLoCo(manager, parts, inner, outers, every, **options)
 
 
+def shared_parameters(model, diloco):
+    """By name, the tensors in which it keeps the model of the last outer step."""
+    names = {id(leaf): name for name, leaf in model.named_parameters()}
+    return {
+        names[id(leaf)]: fragment.original_parameters[name]
+        for fragment in diloco._fragments
+        for name, leaf in fragment._model_fragment.named_parameters()
+    }
+
+
 if __name__ == "__main__":
     server = lighthouse(sys.argv[1], int(sys.argv[2]))
     print("> listening", flush=True)

@@ -13,7 +13,7 @@ from benchmarks.speed import mlp, timing
 WORKERS, LEAVES = 4, (20, 300)
 NAMES = (
     *("allreduce", "neighbor_average", "gradient_tracking", "diloco", "streaming_diloco"),
-    *("bytegrad", "choco", "sparse_loco", "decoupled_momentum"),
+    *("bytegrad", "choco", "decoupled_momentum", "auto 1/10", "auto 1/100", "auto 1/500"),
 )
 
 
@@ -21,9 +21,11 @@ def first_step(name, leaves):
     """Seconds of CPU, of all threads."""
     jax.config.update("jax_num_cpu_devices", WORKERS)
     tx = 1e-3 if name in dj.transforms.TAKE_A_RATE else optax.adamw(1e-3)
-    tx = dj.by_name(name, WORKERS, tx)
+    params, (name, _, share) = mlp.initial((64,) * (leaves // 2) + (10,)), name.partition(" 1/")
+    exact = 2 * (WORKERS - 1) / WORKERS * sum(x.nbytes for x in jax.tree.leaves(params))
+    tx = dj.by_name(name, WORKERS, tx, **{"bytes_per_step": exact / int(share)} if share else {})
     trainer = dj.Trainer(mlp.losses, tx, workers=WORKERS)
-    state = trainer.init(mlp.initial((64,) * (leaves // 2) + (10,)))
+    state = trainer.init(params)
     began = time.process_time()
     jax.block_until_ready(trainer.step(state, mlp.random_examples((8 * WORKERS,), 64)))
     return time.process_time() - began

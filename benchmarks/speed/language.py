@@ -1,241 +1,251 @@
-"""Seconds from starting two processes to a held-out loss, between hosts with 100 Mbit/s links.
+"""Seconds from starting two hosts to a held-out loss, on links of 100, 10 and 1 Mbit/s.
 
-    python -m benchmarks.speed.language [--only REGEX] [--rates 0.001 0.002] [--fast-links]
+    python -m benchmarks.speed.race [--short] [--links 10] [--only REGEX] [--plot FILE]
+    python -m benchmarks.speed.race --tune
 
 One host has Python code, the other has prose, and the held-out text is half of each. Both hosts'
 models must get there. Each run is in new processes, with a core each, so imports, joining and
-compiling count. The clock stops while the hosts score their models. The options are for tuning.
+compiling count. The clock stops while the hosts score their models. The islands' S3 server, and the
+thread that delays packets, run on the same two cores.
 """
 
 import argparse
 import contextlib
-import itertools
 import json
+import math
 import os
 import re
+import select
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import network, torchft_peer, transformer
-from benchmarks.speed import timing
+from benchmarks import network, s3, transformer
+from benchmarks.speed import racers, timing
 
-TARGET, CHECK_EVERY, MOST_STEPS = 1.6, 40, 4000
-#: For both sides. Otherwise glibc maps a scratch area of over 32 MB anew on every step.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
-DILOCO = {"every": 20, "outer": (0.7, 0.6)}
-STREAMING = DILOCO | {"fragments": 2, "delay": 4}
-#: The rate of each, and its other settings: the fastest of those tried.
-METHODS = {
-    "ours: DiLoCo, 4 bits, flat": (
-        0.002,
-        {"every": 10, "outer": (0.4, 0.7), "bits": 4, "flat": True},
-    ),
-    "peer: torchft, streaming": (0.002, STREAMING),
-    "peer: post-local SGD": (0.002, {"every": 40}),
-    "ours: DiLoCo": (0.002, DILOCO),
-    "peer: torchft": (0.002, DILOCO),
-    "peer: torchft, streaming, compiled": (0.002, STREAMING | {"compile": True}),
-    "ours: PowerSGD": (0.0014, {"rank": 8}),
-    "peer: PowerSGD hook": (0.0014, {"rank": 8}),
-    "peer: DDP's fp16 hook": (0.002, {"fp16": True}),
-    "DDP": (0.002, {}),
-    "peer: decent-dp": (0.002, {}),
-    "no communication": (0.001, {}),
-}
-#: The fastest of each side are close, so they get this many seeds. The others get one.
-SEEDS, CLOSE = 3, list(METHODS)[:2]
+TARGET, MOST_STEPS, MODEL_BYTES = 1.6, 3000, 3.34e6
+#: In Mbit/s, with the round trip in seconds.
+LINKS = {100: None, 10: 0.05, 1: 0.05}
+#: The rate that is best under allreduce. Our side gets no other tuning.
+RATE = 0.002
+OURS = {"dj.auto": "auto", "dj.Island": "island"}
+#: A peer is stopped at this many times our time.
+PATIENCE = 6
 
 
-def our_rule(inner, every=None, outer=None, bits=None, rank=None, flat=False):
-    import optax
+def streaming(every, outer, delay, alpha=0.0, rate=RATE):
+    settings = {"every": every, "outer": outer, "fragments": 2, "delay": delay, "alpha": alpha}
+    return "torchft", {"rate": rate} | settings
 
-    import decentjax as dj
 
-    if rank:
-        return dj.allreduce(inner, compressor=dj.compression.power_sgd(rank))
-    if every:
-        compressor = bits and dj.compression.blockwise(bits)
-        outer = optax.sgd(*outer, nesterov=True)
-        inner = dj.local_sgd(inner, every, outer=outer, compressor=compressor)
+def post_local(every, rate=RATE):
+    return "DDP", {"rate": rate, "every": every}
+
+
+def power_sgd(rank, rate=0.0014):
+    return "DDP", {"rate": rate, "rank": rank}
+
+
+#: The peers' settings that were tried, with their steps to the target. `--tune` measures those.
+TRIED = [
+    (streaming(20, (0.7, 0.6), 4), 955),
+    (post_local(40), 1060),
+    (power_sgd(8), 1093),
+]
+
+
+class Result(NamedTuple):
+    #: If it was stopped, `steps` is infinite and `seconds` a lower bound.
+    seconds: float
+    steps: float
+    megabytes: float
+    first_step: float
+    step_seconds: float
+
+
+def modelled_seconds(method, settings, steps, link, step_seconds=0.035):
+    """The cost model of docs/performance.md. A delay hides that many steps of an exchange."""
+    parts = 2 if method == "torchft" else 1
+    if "rank" in settings:  # Three sums a step, of two factors and of the vectors.
+        exchanges, size, trips = steps, 41_000 * settings["rank"], 6
     else:
-        inner = dj.by_name("empty", 2, inner)
-    return optax.flatten(inner) if flat else inner
+        exchanges, size, trips = steps * parts / settings["every"], MODEL_BYTES / parts, 2
+    each = size * 8 / (0.94e6 * link) + trips * (LINKS[link] or 0)
+    return steps * step_seconds + exchanges * max(each - settings.get("delay", 0) * step_seconds, 0)
 
 
-def jax_side(stack, method, rate, settings, weights, addresses, rank):
-    import jax
-
-    import decentjax as dj
-    from decentjax import _language as language
-
-    def losses(model, rows):
-        return language.token_losses(model, rows).mean(-1)
-
-    dj.initialize(coordinator=f"{addresses[0]}:29500", num_processes=2, process_id=rank)
-    tx = our_rule(transformer.jax_adamw(rate), **settings)
-    trainer, model = dj.Trainer(losses, tx, local_data=True), transformer.jax_model(weights)
-    state = trainer.init(model)
-
-    def train(batches):
-        nonlocal state
-        for rows in batches:
-            state, _ = trainer.step(state, rows)
-        jax.block_until_ready(state)
-
-    def score(rows):
-        own = [np.asarray(x.addressable_data(0))[0] for x in jax.tree.leaves(state["params"])]
-        return language.held_out_loss(jax.tree.unflatten(jax.tree.structure(model), own), rows)
-
-    return train, score
+def name_of(method, settings):
+    kind = "PowerSGD hook" if "rank" in settings else "post-local SGD"
+    return "torchft's Streaming DiLoCo" if method == "torchft" else f"DDP's {kind}"
 
 
-def torch_side(stack, method, rate, settings, weights, addresses, rank):
-    import torch
-
-    from benchmarks.speed import peers
-
-    settings = dict(settings)
-    plain = model = transformer.torch_model(weights)
-    if settings.pop("compile", False):
-        model.compile()
-    if "torchft" not in method:
-        peers.join(f"tcp://{addresses[0]}:29500", rank, 2)
-    if "decent-dp" in method:
-        model = peers.DecentralizedDataParallel(
-            model,
-            lambda named: transformer.torch_adamw([leaf for _, leaf in named], rate),
-            transformer.torch_warm_up,
-            bucket_size_in_mb=1,
-        )
-        after = []
-    else:
-        inner = transformer.torch_adamw(model.parameters(), rate)
-        schedule = transformer.torch_warm_up(inner)
-        if "torchft" in method:
-            ends = addresses[rank], addresses[0]
-            stack.enter_context(torchft_peer.diloco(model, inner, *ends, **settings))
-        else:
-            model, inner = peers.ddp(model, inner, **settings)
-        after = [inner.step, schedule.step, inner.zero_grad]
-
-    def train(batches):
-        for rows in batches:
-            model(rows).backward()
-            for call in after:
-                call()
-
-    return train, torch.no_grad()(lambda rows: plain(rows).item())
+def best_peers(link):
+    """The best settings of each peer by the cost model, with the best peer first."""
+    best = {}
+    for peer, steps in sorted(TRIED, key=lambda x: modelled_seconds(*x[0], x[1], link)):
+        best.setdefault(name_of(*peer), (peer, modelled_seconds(*peer, steps, link)))
+    return best
 
 
-def work(folder, method, rate, settings, addresses, rank, seed):
-    rows, held_out, weights = transformer.load(folder, rank)
-    side = torch_side if method.startswith(("DDP", "peer")) else jax_side
-    with contextlib.ExitStack() as stack:
-        train, score = side(stack, method, rate, settings, weights, addresses, rank)
-        stream = transformer.batches(rows, [seed, rank])
-        for steps in itertools.chain([1, CHECK_EVERY - 1], itertools.repeat(CHECK_EVERY)):
-            train(itertools.islice(stream, steps))
-            print("> paused", flush=True)
-            input()
-            print(">", score(held_out), flush=True)
-            input()
-
-
-def race(folder, hosts, method, rate, settings, seed):
-    """Seconds and steps to the target, MB sent, seconds to the first step's end, the best loss."""
-    cores, addresses = sorted(os.sched_getaffinity(0)), [host.address for host in hosts]
+def race(folder, method, settings, link, seed, most_seconds=math.inf, most_steps=MOST_STEPS):
+    """`link` is None for links without a limit."""
+    cores, rate = sorted(os.sched_getaffinity(0)), link and f"{link}mbit"
 
     def start(rank, *arguments):
-        pinned = ["taskset", "--cpu-list", str(cores[rank % len(cores)]), "chrt", "--batch", "0"]
+        pinned = ["taskset", "--cpu-list", str(cores[rank % len(cores)])]
         command = [*hosts[rank].prefix, *pinned, sys.executable, "-m", *arguments]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-        child = stack.enter_context(subprocess.Popen(command, text=True, env=environment, **pipes))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "bufsize": 0}
+        child = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
         stack.callback(child.kill)
         return child
 
-    def hear(child):
-        while not (line := child.stdout.readline()).startswith("> "):
-            if not line:
+    def hear(child, end=math.inf):
+        while select.select([child.stdout], [], [], max(min(end - time.monotonic(), 1e6), 0))[0]:
+            if not (line := child.stdout.readline()):
                 sys.exit(f"{method} failed:\n{Path(log.name).read_text()[-3000:]}")
-        return line[2:]
+            if line.startswith(b"> "):
+                return line[2:]
+        return None
 
     def go():
         for child in children:
-            print(file=child.stdin, flush=True)
+            child.stdin.write(b"\n")
 
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(Path(folder, "log").open("w"))
+        *hosts, store = stack.enter_context(network.network(3, [rate, rate, None], LINKS.get(link)))
+        addresses = [host.address for host in hosts]
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        environment |= KEEP_MEMORY | {"GLOO_SOCKET_IFNAME": "eth0"}
-        environment["JAX_ENABLE_COMPILATION_CACHE"] = "0"
-        environment["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-        if "torchft" in method:
+        environment |= {"GLOO_SOCKET_IFNAME": "eth0", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Or both sides would compile each import.
+        if method == "torchft":
             hear(start(0, "benchmarks.torchft_peer", addresses[0], "2"))
-        sent, began, seconds, marks = hosts[0].bytes_sent(), time.monotonic(), 0.0, []
-        tasks = [json.dumps([folder, method, rate, settings, addresses, i, seed]) for i in range(2)]
-        children = [start(i, __spec__.name, "--work", task) for i, task in enumerate(tasks)]
-        for steps in [1, *range(CHECK_EVERY, MOST_STEPS + 1, CHECK_EVERY)]:
-            list(map(hear, children))
-            seconds += time.monotonic() - began
-            go()
-            loss = np.max([float(hear(child)) for child in children])
-            marks.append((seconds, steps, (hosts[0].bytes_sent() - sent) / 1e6, loss))
-            if loss <= TARGET:
+        if method == "island":
+            server = s3.Server(Path(tempfile.mkdtemp(dir=folder)), store.address, store.prefix)
+            stack.callback(server.kill)
+            time.sleep(s3.WARM_UP)
+            environment |= s3.environment(store.address)
+            settings = settings | {"store": "s3://runs/race"}
+        began, paused, marks = time.monotonic(), 0.0, []
+        tasks = [json.dumps([folder, method, settings, addresses, i, seed]) for i in range(2)]
+        children = [start(i, racers.__name__, task) for i, task in enumerate(tasks)]
+        for steps in racers.marks():
+            if not all(hear(child, began + paused + most_seconds) for child in children):
                 break
-            began = time.monotonic()
-            go()
-    *counts, losses = np.array(marks).T
-    print(method, rate, settings, losses.round(2).tolist(), file=sys.stderr)
-    reached = [np.interp(TARGET, losses[:-3:-1], count[:-3:-1]) for count in counts]
-    return *(reached if loss <= TARGET else [np.inf] * 3), marks[0][0], np.nanmin(losses)
+            now, loss = time.monotonic(), math.inf
+            sent = max(host.bytes_sent() for host in hosts) / 1e6
+            if steps >= racers.FIRST_PAUSE:
+                go()
+                loss = max(float(hear(child)) for child in children)
+                go()
+            marks.append((now - began - paused, steps, sent, loss))
+            print(np.round(marks[-1], 3).tolist(), file=sys.stderr, flush=True)
+            paused += (time.monotonic() - now) * (steps >= racers.FIRST_PAUSE)
+            if loss <= TARGET or steps >= most_steps:
+                break
+        seconds = time.monotonic() - began - paused
+        print(*re.findall("dj.auto.*", Path(log.name).read_text()), file=sys.stderr)
+    return result_of(marks, seconds)
 
 
-def report(only="", rates=None, settings=None, link="100mbit", seeds=None):
-    if reason := network.unavailable():
+def result_of(marks, seconds):
+    if len(marks) < 3:
+        return Result(seconds, math.inf, math.nan, marks[0][0] if marks else math.nan, math.nan)
+    times, steps, sent, losses = np.array(marks).T
+    pace = (times[2] - times[1]) / (steps[2] - steps[1])
+    if losses[-1] > TARGET:
+        return Result(seconds, math.inf, sent[-1], times[0], pace)
+    last = slice(None, -3 if np.isfinite(losses[-2]) else -2, -1)
+    reached = (np.interp(TARGET, losses[last], x[last]) for x in (times, steps, sent))
+    return Result(*reached, times[0], pace)
+
+
+def limit(run, seed):
+    """Allreduce's steps, at the pace and with the start-up of hosts that send nothing."""
+    steps = run("allreduce", {"rate": RATE}, None, seed).steps
+    alone = run("empty", {"rate": RATE}, None, seed, most_steps=racers.FIRST_PAUSE)
+    return alone._replace(seconds=alone.first_step + steps * alone.step_seconds, steps=steps)
+
+
+def report(links=tuple(LINKS), seeds=3, only="", plot=None):
+    """The sides take turns. Beside each link's best peer, the others get one seed, if any."""
+    if reason := network.unavailable() or s3.unavailable():
         return print(f"\nTime to a held-out loss was not measured: {reason}.")
-    results = {
-        (method, rate): []
-        for method, (tuned, _) in METHODS.items()
-        for rate in rates or [tuned]
-        if re.search(only, method)
-    }
+    results = {}
+
+    def run(*arguments, **options):
+        result = race(folder, *arguments, **options)
+        print(arguments, np.round(result, 3).tolist(), file=sys.stderr, flush=True)
+        return result
+
+    def add(name, link, race):
+        if re.search(only, name):
+            results.setdefault((link, name), []).append(race())
+
     with tempfile.TemporaryDirectory() as folder:
         transformer.prepare(folder, code_and_prose=True)
-        for seed, ((method, rate), runs) in itertools.product(
-            range(seeds or SEEDS), results.items()
-        ):
-            if seed and not seeds and method not in CLOSE:
-                continue
-            with network.network(2, link) as hosts:
-                chosen = METHODS[method][1] | (settings or {})
-                runs.append(race(folder, hosts, method, rate, chosen, seed))
-            print(np.round(runs[-1], 2).tolist(), file=sys.stderr, flush=True)
-    columns = {f"{method}, {rate}": np.array(runs).T for (method, rate), runs in results.items()}
-    rows = [[name, *map(timing.figure, run)] for name, run in columns.items()]
-    if not only:
-        times = {name: run[0] for name, run in columns.items()}
-        ours = times[timing.fastest(times, "ours")]
-        for rival, prefix in [("DDP", "DDP"), ("the best peer", "peer")]:
-            ratio = timing.ratio(times[timing.fastest(times, prefix)], ours)
-            rows.append([f"**our best against {rival}**", ratio, "", "", "", ""])
-    header = ["method, rate", "seconds", "steps", "MB a host", "first step ends, s", "best loss"]
+        for seed in range(seeds):
+            add("the limit", None, lambda: limit(run, seed))  # noqa: B023
+            for link in links:
+                for name, method in OURS.items():
+                    add(name, link, lambda: run(method, {"rate": RATE}, link, seed))  # noqa: B023
+                ours = [x.seconds for name in OURS for x in results.get((link, name), [])]
+                most = PATIENCE * min(ours, default=math.inf)
+                for i, (name, (peer, modelled)) in enumerate(best_peers(link).items()):
+                    if i == 0 or (seed == 0 and modelled < most):
+                        add(name, link, lambda: run(*peer, link, seed, most))  # noqa: B023
+    show(results)
+    if plot:
+        draw({key: np.median([x.seconds for x in runs]) for key, runs in results.items()}, plot)
+
+
+def show(results):
+    rows = []
+    for (link, name), runs in results.items():
+        seconds, steps, sent, first, _ = np.array(runs).T
+        time_ = "over " * bool(np.isinf(steps).any()) + timing.figure(seconds)
+        rows.append([link or "any", name, time_, *map(timing.figure, (first, steps, sent))])
+    header = ["Mbit/s", "", "seconds", "to the first step's end", "steps", "MB sent a host"]
     timing.table(f"To a held-out loss of {TARGET} on 2 hosts", header, rows)
+
+
+def draw(seconds, path):
+    """`seconds` is by link and name. The limit's link is None."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4), layout="constrained")
+    ax = figure.subplots()
+    for name in dict.fromkeys(name for link, name in seconds if link):
+        points = [(link, value) for (link, other), value in seconds.items() if other == name]
+        ax.plot(*zip(*points, strict=True), "o-" if name in OURS else "s--", label=name)
+    for value in (value for (link, _), value in seconds.items() if link is None):
+        ax.axhline(value, color="0.4", linestyle=":", label="the limit: allreduce on a free link")
+    ax.set(xscale="log", xlabel="link, Mbit/s", ylabel=f"seconds to a held-out loss of {TARGET}")
+    ax.set(xticks=list(LINKS), xticklabels=list(map(str, LINKS)), ylim=(0, None))
+    ax.invert_xaxis(), ax.minorticks_off(), ax.grid(alpha=0.3), ax.legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def tune():
+    with tempfile.TemporaryDirectory() as folder:
+        transformer.prepare(folder, code_and_prose=True)
+        for peer, _ in TRIED:
+            print(peer, f"{race(folder, *peer, None, 0).steps:.0f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--links", type=int, nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--short", action="store_true", help="one seed, at 10 Mbit/s")
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
-    parser.add_argument("--rates", type=float, nargs="+")
-    parser.add_argument("--settings", type=json.loads, help='such as {"compile": true}')
-    parser.add_argument("--fast-links", action="store_true", help="don't limit the links")
-    parser.add_argument("--seeds", type=int, help="for every row")
-    parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw time against the link")
+    parser.add_argument("--tune", action="store_true", help="the peers' steps, on fast links")
     args = parser.parse_args()
-    if args.work:
-        work(*args.work)
-    report(args.only, args.rates, args.settings, None if args.fast_links else "100mbit", args.seeds)
+    links, seeds = ([10], 1) if args.short else (args.links, args.seeds)
+    tune() if args.tune else report(links, seeds, args.only, args.plot)

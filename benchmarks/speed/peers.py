@@ -2,8 +2,6 @@
 
 import torch
 import torch.distributed as dist
-from decent_dp.ddp import DecentralizedDataParallel
-from loguru import logger
 from torch.distributed.algorithms.ddp_comm_hooks import (
     default_hooks,
     post_localSGD_hook,
@@ -14,7 +12,6 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 
 
 def join(url, rank, size):
-    logger.disable("decent_dp")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # As XLA does.
     dist.init_process_group("gloo", url, rank=rank, world_size=size)
@@ -25,9 +22,12 @@ def sgd(rate, momentum):
 
 
 def ddp(model, optimizer, bucket_mb=25, fp16=False, rank=None, every=None):
-    """The model and its optimizer under DDP, with PowerSGD of a `rank`, or local steps."""
+    """The model and its optimizer under DDP, with PowerSGD of a `rank`, or local steps.
+
+    The models start alike, so it needn't send one first.
+    """
     model = torch.nn.parallel.DistributedDataParallel(
-        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True
+        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
     )
     if fp16:
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
@@ -78,6 +78,11 @@ class DecentDP(Trainer):
     """It steps its optimizers during the backward pass."""
 
     def wrap(self, model, bucket_mb=25):
+        from decent_dp.ddp import DecentralizedDataParallel
+        from loguru import logger
+
+        logger.disable("decent_dp")
+
         def make_optimizer(named):
             return self.make_optimizer([param for _, param in named])
 

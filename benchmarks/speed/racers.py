@@ -1,4 +1,4 @@
-"""One host's side of the race in race.py. Each side imports only its own framework."""
+"""One host's side of the race in language.py. Each side imports only its own framework."""
 
 import contextlib
 import itertools
@@ -15,6 +15,7 @@ CHECK_EVERY, FIRST_PAUSE = 40, 760
 
 def jax_side(stack, method, settings, weights, addresses, rank):
     import jax
+    import optax
 
     import decentjax as dj
     from decentjax import _language as language
@@ -40,9 +41,10 @@ def jax_side(stack, method, settings, weights, addresses, rank):
         jax.block_until_ready(state)
 
     def score(rows):
-        params = (island.shared(state) if island else state)["params"]
-        leaves = [np.array(x.addressable_data(0))[0] for x in jax.tree.leaves(params)]
-        return language.held_out_loss(jax.tree.unflatten(jax.tree.structure(model), leaves), rows)
+        shared = island.shared(state)["params"] if island else optax.tree.get(state, "anchor")
+        params = state["params"] if shared is None else shared
+        own = jax.tree.map(lambda x: np.array(x.addressable_data(0))[0], params)
+        return language.held_out_loss(own, rows)
 
     return train, score
 
@@ -53,10 +55,11 @@ def torch_side(stack, method, settings, weights, addresses, rank):
     settings = dict(settings)
     plain = model = transformer.torch_model(weights)
     inner = transformer.torch_adamw(model.parameters(), settings.pop("rate"))
-    schedule = transformer.torch_warm_up(inner)
+    schedule, shared = transformer.torch_warm_up(inner), None
     if method == "torchft":
         ends = addresses[rank], addresses[0]
-        stack.enter_context(torchft_peer.diloco(model, inner, *ends, **settings))
+        diloco = stack.enter_context(torchft_peer.diloco(model, inner, *ends, **settings))
+        shared = torchft_peer.shared_parameters(model, diloco)
     else:
         from benchmarks.speed import peers
 
@@ -69,7 +72,13 @@ def torch_side(stack, method, settings, weights, addresses, rank):
             for call in (inner.step, schedule.step, inner.zero_grad):
                 call()
 
-    return train, torch.no_grad()(lambda rows: plain(rows).item())
+    @torch.no_grad()
+    def score(rows):
+        """The better of this host's model, and the one that the hosts last agreed on."""
+        models = filter(lambda x: x is not None, [{}, shared])
+        return min(torch.func.functional_call(plain, x, (rows,)).item() for x in models)
+
+    return train, score
 
 
 def main(folder, method, settings, addresses, rank, seed):
