@@ -7,6 +7,8 @@ of `pooled` one of groups (a group is a device, or the devices of a sharded work
 
 import dataclasses
 import functools
+import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -18,7 +20,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from decentjax._trees import PyTree, is_traced
+from decentjax._trees import PyTree, is_key, is_traced
 from decentjax.collectives import SPLIT_WORKERS, default_axis
 from decentjax.workers._arrays import each_array
 from decentjax.workers._axis_types import retyped, with_types
@@ -82,12 +84,22 @@ class Placement:
             for entry in leaf.sharding.spec
         )
 
-    def of_first_process(self, leaf: Any) -> np.ndarray:
-        value = np.asarray(leaf)
-        if self.rows.is_fully_addressable:
-            return value
+    def of_first_process(self, tree: PyTree) -> PyTree:
+        """`tree`, with process 0's values in the leaves that are neither sharded nor traced.
+
+        The processes compare checksums first, so that weights which all have loaded cross no link.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        whole = [i for i, x in enumerate(leaves) if not (is_traced(x) or any(self.model_spec(x)))]
+        if self.rows.is_fully_addressable or not whole:
+            return tree
         with jax.set_mesh(None):
-            return multihost_utils.broadcast_one_to_all(value).astype(value.dtype)
+            sums = multihost_utils.process_allgather(
+                np.stack([_checksum(leaves[i]) for i in whole])
+            )
+            for i in itertools.compress(whole, (sums != sums[0]).any((0, 2))):
+                leaves[i] = each_array(_broadcast, leaves[i])
+        return jax.tree.unflatten(structure, leaves)
 
     def share(self, tree: PyTree) -> PyTree:
         """Process 0's `tree`, once on each group of devices: no axis of workers, and no copy."""
@@ -97,10 +109,10 @@ class Placement:
             sharding = NamedSharding(self.mesh, P(*spec))
             if any(spec) or sharding.is_fully_addressable:
                 return jax.device_put(leaf, sharding)
-            value = self.of_first_process(leaf)
+            value = np.asarray(leaf)
             return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
-        return each_array(share, tree)
+        return each_array(share, self.of_first_process(tree))
 
     def unshare(self, tree: PyTree) -> PyTree:
         """What `share` gave, in arrays that go with those of `Workers.average`."""
@@ -210,3 +222,14 @@ class Placement:
 
     def _named(self, fn: WorkerFn) -> WorkerFn:
         return default_axis(self.name, self.axis_name)(fn)
+
+
+def _checksum(leaf: Any) -> np.ndarray:
+    value = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    digest = hashlib.sha256(np.ravel(value).view(np.uint8).data).digest()
+    return np.frombuffer(digest[:16], np.uint8)
+
+
+def _broadcast(leaf: Any) -> Any:
+    value = np.asarray(leaf)
+    return multihost_utils.broadcast_one_to_all(value).astype(value.dtype)

@@ -187,10 +187,10 @@ class Workers:
             if any(spec) or (is_large and self.placement.rows.is_fully_addressable):
                 leaf = jax.device_put(leaf, NamedSharding(self.mesh, P(*spec)))
                 return self._compute(repeat_rows, P(self._mesh_axis, *spec), leaf, self.size)
-            return self._assemble(self.placement.of_first_process(leaf)[None], np.zeros_like)
+            return self._assemble(np.asarray(leaf)[None], np.zeros_like)
 
         require_exact(tree, "tree")
-        return each_array(spread, tree)
+        return each_array(spread, self.placement.of_first_process(tree))
 
     def split(self, key: jax.Array) -> jax.Array:
         """A different key for each worker, the same in every placement."""

@@ -39,7 +39,13 @@ for name, steps in [("measured", 8), ("resumed", 16)]:
     seen[name] = fit(None, steps, checkpoint_dir=folder).snapshot.manifest["plans"][0]["plan"]
 
 trainer = dj.Trainer(losses, optax.chain(optax.clip(1.0), dj.auto(optax.adam(3e-3))))
+before = sent()
 state = trainer.init(start)
+counted.append(sent() - before)
+mixed = {"same": np.ones(3, "f"), "own": np.full(2, rank + 5), "key": jax.random.key(rank)}
+seen["replicated"] = {
+    name: x.tolist() for name, x in trainer.workers.gather(trainer.workers.replicate(mixed)).items()
+}
 for _ in range(3):
     state, _ = trainer.step(state, data)
 seen["trainer"] = str(state["optimizer"][1].plan)
@@ -68,7 +74,7 @@ def seen_in(output):
 
 
 def test_all_that_crosses_the_link_is_within_the_budget_but_for_packets_headers(outputs):
-    seen, counted = seen_in(outputs[0])
+    seen, (*counted, _) = seen_in(outputs[0])
     history = seen["history"]
     assert seen["budgeted"]["local_size"] == 2 and history["loss"][-1] < 0.3 * history["loss"][0]
     # A host has two workers. One average of the model would be over a third of all this.
@@ -77,6 +83,12 @@ def test_all_that_crosses_the_link_is_within_the_budget_but_for_packets_headers(
         history["bytes_sent"][-1] - history["bytes_sent"][0],
     )
     assert 2 * payload < crossed < 2 * 360 * 4000 * 1.15
+
+
+def test_only_the_first_weights_that_differ_cross_the_link(outputs):
+    assert seen_in(outputs[0])[1][-1] < 20_000  # The model has 1 MB.
+    rows = {"same": [1, 1, 1], "own": [5, 5], "key": [0, 0]}
+    assert seen_in(outputs[1])[0]["replicated"] == {name: [row] * 4 for name, row in rows.items()}
 
 
 def test_the_processes_measure_one_plan_and_keep_it(outputs):
