@@ -22,6 +22,8 @@ from decentjax.workers import Workers, compiled_for_each, with_auto_mesh
 _FIRST_MESSAGE, _LONG_ENOUGH = 2**12, 0.15
 #: Neither a message nor a codec is tried on more entries than this.
 _MOST_ENTRIES = 2**22
+#: A gradient takes about so many forward passes. Compiling it only to time it would take long.
+_PASSES = 3
 
 
 class Costs(NamedTuple):
@@ -57,8 +59,8 @@ def workers_a_machine(workers: Workers) -> int:
     return runs[0] * placement.per_group if len(runs) > 1 and len(set(runs)) == 1 else 1
 
 
-def measure(workers: Workers, task: Task, gradient: Callable[[], Any]) -> Costs:
-    """All processes get the same figures. `gradient()` takes one on every worker."""
+def measure(workers: Workers, task: Task, forward: Callable[[], Any]) -> Costs:
+    """All processes get the same figures. `forward()` makes a forward pass on every worker."""
     workers = with_auto_mesh(workers)
     ones, entries = workers.replicate(np.float32(1)), max(sum(x.size for x in task.leaves), 1)
 
@@ -72,7 +74,7 @@ def measure(workers: Workers, task: Task, gradient: Callable[[], Any]) -> Costs:
 
     def on_array(fn: Callable[[jax.Array], jax.Array], size: int, times: int = 1) -> float:
         program = compiled_for_each(
-            lambda one: abs(fn(one * jnp.arange(size, dtype=jnp.float32) % 7)).max(),
+            lambda one: fn(one * jnp.arange(size, dtype=jnp.float32)),
             workers.placement,
         )
         return seconds(lambda: program(ones), times)
@@ -91,7 +93,7 @@ def measure(workers: Workers, task: Task, gradient: Callable[[], Any]) -> Costs:
         on_array(functools.partial(_there_and_back, compressor), most) * own / most
         for compressor in (blockwise(4), block_max())
     )
-    return Costs(seconds(gradient, 2), latency, per_byte, dense, sparse)
+    return Costs(_PASSES * seconds(forward, 3), latency, per_byte, dense, sparse)
 
 
 def _there_and_back(compressor: Compressor, x: jax.Array) -> jax.Array:

@@ -38,10 +38,10 @@ def planned(state: Any, workers: Workers) -> Any:
     return state | {"optimizer": map_auto_states(plan, state["optimizer"])}
 
 
-def measured(state: Any, workers: Workers, gradient: Callable[[], Any], is_first: bool) -> Any:
+def measured(state: Any, workers: Workers, forward: Callable[[], Any], is_first: bool) -> Any:
     """`state` before a step, with the plans that it lacks. The first step logs the others too.
 
-    `gradient()` takes one on every worker.
+    `forward()` makes a forward pass on every worker.
     """
     autos = auto_states(state["optimizer"])
     for auto in autos if is_first else ():
@@ -53,7 +53,7 @@ def measured(state: Any, workers: Workers, gradient: Callable[[], Any], is_first
     def plan(auto: AutoState) -> AutoState:
         if auto.plan:
             return auto
-        plan = soonest(auto.task, costs := measure(workers, auto.task, gradient))
+        plan = soonest(auto.task, costs := measure(workers, auto.task, forward))
         logger.info(line := f"{_line(auto.task, plan)}; {costs}")
         if jax.process_index() == 0 and not logger.isEnabledFor(logging.INFO):
             print(line, file=sys.stderr)  # Without it, nobody could repeat the run.

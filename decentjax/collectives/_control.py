@@ -6,6 +6,7 @@ the index or the trip count.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,10 @@ def repeat(
         return result, add_counts(state[1], meter.count())
 
     start = (carry, jnp.asarray(as_count(0)))
-    carry, sent = branch_in_order(lambda times: lax.fori_loop(0, times, run, start), times, axis)
+    # The count of bytes is known only once the loop has ended, so it can stand for all leaves.
+    carry, sent = branch_in_order(
+        lambda times: lax.fori_loop(0, times, run, start), times, axis, operator.itemgetter(1)
+    )
     record(sent)
     return carry
 

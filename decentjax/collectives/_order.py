@@ -88,10 +88,18 @@ def in_order(collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> j
     return result
 
 
-def branch_in_order(run: Callable[[Any], PyTree], index: Any, axis: Axis | None) -> PyTree:
-    """`run(index)`, where `index` picks a branch or counts the trips of a loop."""
+def branch_in_order(
+    run: Callable[[Any], PyTree],
+    index: Any,
+    axis: Axis | None,
+    witness: Callable[[PyTree], PyTree] = lambda result: result,
+) -> PyTree:
+    """`run(index)`, where `index` picks a branch or counts the trips of a loop.
+
+    `witness` picks a part of the result that the compiler can't know until `run` has ended.
+    """
     if axis is None or axis.devices == 1:
         return run(index)
     result = run(sum(_tokens(only_of_branches=False), index))
-    _leave_token(result, is_of_branch=True)
+    _leave_token(witness(result), is_of_branch=True)
     return result

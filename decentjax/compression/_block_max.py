@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import lax
 
 from decentjax._checks import integer
@@ -68,12 +70,15 @@ class BlockMax(SparseBlocks):
         else:  # Padding all of a block would copy it.
             last = largest(pad_to(blocks[..., whole:], columns), rows - 1)
             best = jnp.maximum(largest(blocks[..., :whole], 0), last)
+        # Without the barriers, XLA compiles all that comes before them into each kernel after.
+        best = lax.optimization_barrier(best)
         magnitude = lax.bitcast_convert_type(best & ~in_code, jnp.float32)
         is_large, sizes = _two_sizes(magnitude)
         codes = jnp.where(magnitude == 0, in_code - 1, best & in_code | is_large.astype(jnp.int32))
         high = pack_codes(codes >> 8, more) if more else None
         upper_half = lax.bitcast_convert_type(sizes, jnp.int32) >> 16
-        return codes.astype(jnp.uint8), high, upper_half.astype(jnp.uint16)
+        payload = codes.astype(jnp.uint8), high, upper_half.astype(jnp.uint16)
+        return lax.optimization_barrier(payload)
 
     def _values_and_rows(self, payload: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
         (low, high, upper_half), (_, columns, more) = payload, self._layout(size)
@@ -104,15 +109,18 @@ class BlockMax(SparseBlocks):
 
 def _two_sizes(magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Which of each row's magnitudes are large, and the means of the small and of the large."""
+    columns, is_sent = magnitude.shape[-1], magnitude != 0
 
-    def mean(chosen: jax.Array) -> jax.Array:
-        count = jnp.maximum(chosen.sum(-1, keepdims=True, dtype=jnp.float32), 1)
-        return jnp.where(chosen, magnitude / count, 0).sum(-1, keepdims=True)
+    def means(*choices: jax.Array) -> list[jax.Array]:
+        """All in one reduction, which is one kernel to compile."""
+        terms = [jnp.where(x, y, 0) for x in choices for y in (magnitude / columns, np.float32(1))]
+        sums = lax.reduce(terms, [np.float32(0)] * len(terms), optax.tree.add, [magnitude.ndim - 1])
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        return [(total / jnp.maximum(count, 1) * columns)[..., None] for total, count in pairs]
 
-    is_sent = magnitude != 0
     # The largest always counts as large, and so does NaN.
-    is_large = ~(magnitude < jnp.minimum(mean(is_sent), magnitude.max(-1, keepdims=True)))
-    return is_large, jnp.concat([mean(is_sent & ~is_large), mean(is_sent & is_large)], axis=-1)
+    is_large = ~(magnitude < jnp.minimum(means(is_sent)[0], magnitude.max(-1, keepdims=True)))
+    return is_large, jnp.concat(means(is_sent & ~is_large, is_sent & is_large), axis=-1)
 
 
 def block_max(size: int = 64) -> Compressor:

@@ -148,7 +148,7 @@ class MachineMean(Mean):
     local_size: int
 
     def mix(self, tree: PyTree, memory: None, round_: Round) -> tuple[Mixed, None]:
-        if self.local_size == 1 or round_.active is not None:
+        if round_.active is not None:
             return super().mix(tree, memory, round_)
         return Mixed(tree, value=exact_mean(tree, round_.axis, self.local_size)), None
 

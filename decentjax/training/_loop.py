@@ -59,7 +59,7 @@ class _Programs:
         self.one_step = Compiled(stretch.one_step, placement, donate_argnums=[0])
         self.close_windows = Compiled(stretch.close_windows, placement, donate_argnums=[0])
         self.losses = Compiled(stretch.losses, placement)
-        self.gradient_alone = Compiled(stretch.gradient_alone, placement)
+        self.forward = Compiled(stretch.forward, placement)
         self.start = compiled_for_each(stretch.start, placement)
         self.next_epoch = compiled_for_each(stretch.next_epoch, placement)
         self.take_counts = compiled_for_each(stretch.take_counts, placement)
@@ -172,8 +172,8 @@ class Loop:
             frozen = self.run.state["frozen"].tree
             if self.run.tally.outline is None:
                 arguments = self._per_worker(), shard, frozen
-                gradient = functools.partial(self._programs.gradient_alone, *arguments)
-                state = measured(self.run.state, self.workers, gradient, is_first=True)
+                forward = functools.partial(self._programs.forward, *arguments)
+                state = measured(self.run.state, self.workers, forward, is_first=True)
                 self.run = self.run._replace(state=state)
                 tally = self._programs.outlined(self._per_worker(), shard, frozen)
                 self.run = self.run._replace(tally=tally)

@@ -116,9 +116,10 @@ class Step:
         accumulate = Accumulator(loss, resolve(), differentiate)
         return accumulate(state["params"], regions.pooled, draw, state["model_state"], key)
 
-    def gradient_alone(self, regions: Regions, state: State, draw: Draw) -> jax.Array:
-        """The work of a step without its update, for `auto` to time."""
-        return regions.compute(lambda *x: optax.tree.norm(self.gradients(*x).grads), state, draw)
+    def forward(self, regions: Regions, state: State, draw: Draw) -> jax.Array:
+        """Each worker's loss on the examples of `draw`, without a gradient."""
+        forward = functools.partial(self.gradients, differentiate=False)
+        return regions.compute(forward, state, draw).loss
 
     def _update(
         self, _: Regions, state: State, batch: Gradients, drawn: Any, extra: dict[str, Any]

@@ -145,15 +145,16 @@ class Stretch:
 
         def body(step: Step, regions: Regions, state: State, share: Share) -> jax.Array:
             draw = Draw(share.places, share.size, first=share.first, sizes=(width,), bound=width)
-            forward = functools.partial(step.gradients, differentiate=False)
-            return regions.compute(forward, state, draw).loss
+            return step.forward(regions, state, draw)
 
         return self.step.trace(body, (state, shard.share), shard.pool, frozen).result
 
-    def gradient_alone(self, run: Run, shard: Shard, frozen: PyTree) -> jax.Array:
+    def forward(self, run: Run, shard: Shard, frozen: PyTree) -> jax.Array:
+        """The forward pass of the next step, for `auto` to time."""
+
         def body(step: Step, regions: Regions, state: State, *place: Any) -> jax.Array:
             _, draw = regions.compute(self._draw, state, *place)
-            return step.gradient_alone(regions, state, draw)
+            return step.forward(regions, state, draw)
 
         own = run.state, run.cursor, shard.share
         return self.step.trace(body, own, shard.pool, frozen).result

@@ -75,7 +75,7 @@ class Trainer:
         self._sizes = None if microbatch_size is None else microbatch_sizes(microbatch_size)
         self._dealer = Dealer(self.workers, local_data)
         self._stepper = Mapped(self._on_all, self.workers.placement, donate_argnums=0)
-        self._gradient_alone = Mapped(self._on_all, self.workers.placement)
+        self._forward = Mapped(self._on_all, self.workers.placement)
         self._queue, self._is_new, self._has_auto = Queue(), True, False
 
     def init(self, params: PyTree, model_state: PyTree = None, *, seed: int = 0) -> State:
@@ -106,8 +106,8 @@ class Trainer:
         fixed = state["frozen"].tree, state["structure"]
         if self._is_new or self._has_auto:  # Other rules are spared a search of their state.
             arguments = per_worker(state), shard, *fixed, None
-            gradient = functools.partial(self._gradient_alone, *arguments)
-            state = measured(state, self.workers, gradient, self._is_new)
+            forward = functools.partial(self._forward, *arguments)
+            state = measured(state, self.workers, forward, self._is_new)
             self._is_new, self._has_auto = False, bool(auto_states(state["optimizer"]))
         own, metrics = self._stepper.dispatch(per_worker(state), shard, *fixed, extra)
         self._queue.add(metrics["loss"])
@@ -154,7 +154,7 @@ class Trainer:
             draw = Draw(share.places, share.size, first=share.first, weight=weight)
             draw = dataclasses.replace(draw, sizes=sizes, bound=width, may_be_empty=width == 1)
             if extra is None:
-                return step.gradient_alone(regions, state, draw)
+                return step.forward(regions, state, draw)
             state, batch, dropped = step(regions, state, draw, extra)
             weight = jnp.where(dropped > 0, 0, weight) if batch.weight is None else batch.weight
             return state, {"loss": batch.loss, "weight": weight, **(batch.metrics or {})}

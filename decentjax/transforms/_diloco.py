@@ -123,7 +123,7 @@ def streaming_diloco(
     Returns:
       A transformation.
 
-    >>> outer, four_bits = optax.sgd(0.7, 0.6, nesterov=True), dj.compression.blockwise(4)
+    >>> outer, four_bits = optax.sgd(0.8, 0.5, nesterov=True), dj.compression.blockwise(4)
     >>> adam = optax.adamw(1e-3)
     >>> tx = dj.streaming_diloco(adam, 30, outer=outer, fragments=3, compressor=four_bits)
 

@@ -194,8 +194,8 @@ def local_sgd(
     With `outer`, the average is a step of that optimizer: from the anchor a, which is where the
     last outer step ended, `a += outer(a - mean(x)); x = a`. `optax.sgd(1.0)` is plain averaging,
     `optax.sgd(1.0, momentum=0.5)` is SlowMo, and `optax.sgd(0.7, momentum=0.9, nesterov=True)`
-    around AdamW is DiLoCo. The anchor is taken at the first update; if you change the parameters
-    after that, call `rebase`.
+    around AdamW is DiLoCo as in its paper; `by_name("diloco")` has a gentler 0.8 and 0.5. The
+    anchor is taken at the first update; if you change the parameters after that, call `rebase`.
 
     The optimizer's second moments are shared in some of the rounds; see `share_state`. A local Adam
     wants a higher rate than under `allreduce`.
