@@ -115,9 +115,13 @@ class Island:
         return float(self.find(r"with a held-out loss of (\d+\.\d+)")[0])
 
     def shared_rounds(self):
-        """The rounds since the last start that took the progress of two islands."""
+        """The rounds that took the progress of two islands."""
         rounds = map(json.loads, self.find(r"^round (.*)\n"))
         return [x for x in rounds if sum(bool(marker["factor"]) for marker in x["markers"]) == 2]
+
+
+def names(round_):
+    return {marker["island"] for marker in round_["markers"]}
 
 
 @contextlib.contextmanager
@@ -136,11 +140,15 @@ def kill_and_return(folder, arguments, setup=""):
         # A checkpoint is written in the background after an evaluation, and is whole by the next.
         killed.wait(lambda: len(killed.losses()) > 2 and killed.shared_rounds())
         killed.kill()
-        step, before = max(killed.losses()), len(killed.shared_rounds())
+        step, pair = max(killed.losses()), names(killed.shared_rounds()[0])
         killed.start()
         steady.wait()
         killed.wait()
-    print(f"One island was killed after step {step} and {before} shared rounds.", flush=True)
+    # An island gets a new name at each start.
+    again = [names(x) != pair for x in steady.shared_rounds()]
+    print(f"One island was killed after step {step}.")
+    print(f"The two shared {again.count(False)} rounds before that, and {sum(again)} after.")
+    assert any(again), "The islands didn't train together again."
     return steady, killed
 
 
@@ -166,10 +174,9 @@ def check(islands, *data):
     """Both results load, and have the loss that was reported, which has fallen."""
     for name, island in zip(("steady", "killed"), islands, strict=True):
         start, ours = island.losses()[0], island.final_loss()
-        theirs, rounds = loss_in_transformers(island.out, *data), len(island.shared_rounds())
-        print(f"The {name} island had {rounds} shared rounds, and the losses {island.losses()}.")
+        theirs = loss_in_transformers(island.out, *data)
+        print(f"The {name} island's held-out losses by step were {island.losses()}.")
         print(f"It wrote a model with {ours:.4f}, for which transformers gets {theirs:.4f}.")
-        assert rounds, "The islands didn't train together."
         assert abs(ours - theirs) < TOLERANCE, "transformers gets another loss."
         assert ours < start - 10 * TOLERANCE, "The loss has not fallen."
 
