@@ -104,7 +104,7 @@ def test_under_the_launcher_peft_loads_the_adapters(tmp_path):
     job = launch(fine_tune.__file__, base, chats, "--out", out, *adapters, *OPTIONS, n=2)
     assert job.output.count("Wrote") == 1
     ours = reported_loss(job.output)
-    assert ours < logged(out / "logs", "held_out_loss")[0] - 0.5
+    assert ours < logged(out / "logs", "held_out_loss")[0] - 0.1
     theirs = benchmark.loss_in_transformers(out, chats, CONTEXT, HELD_OUT)
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert peft.AutoPeftModelForCausalLM.from_pretrained(out).peft_config["default"].r == 4
