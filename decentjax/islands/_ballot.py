@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from decentjax.islands._fairness import after_others_finish
 from decentjax.islands._guard import Seen, judged
 from decentjax.islands._log import Entry, Listing, Log
 from decentjax.islands._mailbox import Offer, Outcome
@@ -193,7 +194,11 @@ class Ballot:
         for name, vector in self._offer.statistics.items():
             if 0 < (share := shares_in(needed(commit), name).get(self.island, 0)) < 1:
                 statistics[name] = share, new.statistics[name] - share * vector
-        return Outcome(marker, self._offer.values, self._unsent(marker), statistics)
+        unsent = self._unsent(marker)
+        marker, scale = after_others_finish(marker, commit["markers"])
+        for piece in unsent if unsent and scale < 1 else ():
+            piece *= scale
+        return Outcome(marker, self._offer.values, unsent, statistics)
 
     def _unsent(self, marker: Marker) -> Arrays | None:
         fragment, progress = self.replica.fragment, self._progress

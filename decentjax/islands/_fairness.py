@@ -48,6 +48,21 @@ def _with_held_back(marker: Marker, factor: float | None) -> float:
     return old * earlier + (1 - old) * factor
 
 
+def after_others_finish(own: Marker, markers: Sequence[Marker]) -> tuple[Marker, float]:
+    """`own` as it would be without the islands that finish now, and what to scale its residual by.
+
+    They have just sent all that compression held back. This island's factor now grows, so what it
+    has held back over the same steps must shrink, or the run would go part of that way twice.
+    """
+    others = [] if own.get("is_last") else [m for m in markers if "held_back" in m]
+    others = [marker for marker in others if marker["accepted"]]
+    left = 1 - sum(marker["share"] / marker["accepted"] for marker in others if marker["weight"])
+    if not others or left <= 0:
+        return own, 1.0
+    scale = max(1 - sum(marker["held_back"]["share"] for marker in others), 0.0)
+    return own | {name: own[name] / left for name in ("factor", "share")}, scale
+
+
 def without_overshoot(factors: Sequence[float], samples: Sequence[np.ndarray]) -> list[float]:
     """Scaled so that the model moves no further than the island that went furthest.
 

@@ -232,7 +232,7 @@ class Pace:
         last, error = self._owed[fragment], self._errors[fragment] or []
         factor, share = (last[name] / last["accepted"] for name in ("factor", "share"))
         norm = math.sqrt(sum(map(squared_norm, error))) / (1 - share) if error else 0.0
-        return {"factor": factor, "norm": min(norm, 1e300)}
+        return {"factor": factor, "share": share, "norm": min(norm, 1e300)}
 
     def catch_up(self) -> None:
         """Wait until the rounds that are closed by now have been applied."""

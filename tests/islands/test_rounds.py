@@ -11,6 +11,7 @@ import pytest
 
 import decentjax as dj
 from decentjax.islands import _keeper, _pace, status
+from decentjax.islands._run import AUTO
 from tests.islands.helpers import PLAIN, Link, Walker, counted, lockstep, together, until
 
 C = dj.compression
@@ -145,6 +146,21 @@ def test_the_last_delta_brings_all_that_a_sparse_plan_held_back(url):
             params = island.step(params + stride)
         assert np.count_nonzero(dj.load(url)) < 300
         np.testing.assert_allclose(island.finish(params), 10 * stride, atol=0.2)
+
+
+@pytest.mark.parametrize("more_steps", [0, 1, 3, 10])
+def test_what_was_held_back_counts_once_when_another_island_finishes_first(url, more_steps):
+    stride, start = np.random.default_rng(0).normal(size=4096), {"w": np.zeros(4096)}
+    sparse = {"compressor": AUTO, "delay": 1, "min_islands": 2}
+    with (
+        Walker(Link(url), "a", stride, start, **sparse) as a,
+        Walker(Link(url), "b", stride, start, **sparse) as b,
+    ):
+        together(lambda: a.walk(18).finish(), lambda: b.walk(18 + more_steps).finish())
+    # Both went the same way, so the run has gone as far as the one that made more steps.
+    assert dj.load(url)["w"] @ stride / (stride @ stride) == pytest.approx(
+        18 + more_steps, rel=0.03
+    )
 
 
 def test_fragments_cut_a_large_leaf(url):
