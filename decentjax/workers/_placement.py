@@ -148,11 +148,18 @@ class Placement:
 
         def on_group(own: PyTree, pooled: PyTree, shared: PyTree) -> PyTree:
             pooled = jax.tree.map(lambda x: x[0], pooled)
-            if self.per_group > 1 or self.groups == 1:
+            if self.per_group > 1:
                 return self._in_group(fn)(own, pooled, shared)
             result = self._named(fn)(jax.tree.map(lambda x: apart(x[0]), own), pooled, shared)
             return jax.tree.map(lambda x: apart(jnp.asarray(x))[None], result)
 
+        def alone(*arguments: PyTree) -> PyTree:
+            # This `vmap` only names the axis. Batching a model, even by one, makes it slower.
+            named = jax.vmap(lambda: on_group(*arguments), axis_name=self.name, axis_size=1)
+            return jax.tree.map(lambda x: x[0], named())
+
+        if self.size == 1:
+            return alone
         if self.groups == 1:
             return on_group
         rows = P(self.mesh_axis)
