@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from decentjax._trees import wide_dtype
+from decentjax._trees import is_floating, wide_dtype
 from decentjax.mixers import replace_rows, rows_of
 
 #: Large odd numbers, to hash an entry's place with.
@@ -32,6 +32,25 @@ def update(fn: Callable[..., Any], leaf: Any, arguments: tuple[Any, ...], *stati
         sharding = leaf.sharding if leaf.committed else None
         new = _jitted(fn, sharding, len(static), 2)(leaf, arguments, *static)
     return jax.block_until_ready(new) if jax.process_count() > 1 else new
+
+
+def is_on_host(leaf: Any) -> bool:
+    """If so, NumPy can work on it where it is. JAX would first compile for each shape."""
+    if jax.process_count() > 1 or not isinstance(leaf, jax.Array):
+        return jax.process_count() == 1
+    return [device.platform for device in leaf.devices()] == ["cpu"]
+
+
+def blended(leaf: Any, keep: float, shift: np.ndarray) -> jax.Array:
+    """`keep * leaf + shift`, for a leaf that `is_on_host`."""
+    old = np.asarray(leaf)
+    with np.errstate(all="ignore"):
+        new = shift + (old if keep == 1 else shift.dtype.type(keep) * old) if keep else shift
+        new = new if is_floating(leaf) else np.round(new)
+        # JAX may share the memory of a NumPy array, and a step that donates it would overwrite it.
+        new = np.array(np.broadcast_to(new, old.shape), jnp.result_type(leaf))
+    with jax.set_mesh(None):
+        return jax.device_put(new, leaf.sharding if getattr(leaf, "committed", False) else None)
 
 
 def from_first(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -28,6 +28,9 @@ RECENT = 32
 _FORGOTTEN = 86400
 #: A snapshot's next object waits at most so many seconds for a pause in the rounds.
 _GIVING_WAY = 5.0
+#: If an object of the starting weights takes over so many seconds, it holds the rounds up. Until
+#: an island asks for them, they then get one part in so many of the link's time.
+_SLOW_OBJECT, _START_PARTS = 0.5, 8
 
 
 def period(replica: Replica) -> int:
@@ -46,10 +49,12 @@ class Keeper:
     def __init__(self, log: Log, member: Member) -> None:
         self._log, self._member, self._island = log, member, member.island
         self._writing: futures.Future[Any] | None = None
-        self._leaving = threading.Event()
+        self._leaving, self._is_needed = threading.Event(), threading.Event()
 
     def serve(self, listing: Listing, replica: Replica) -> None:
         """Write a snapshot if one is due or wanted, and this is the island with the best link."""
+        if listing.of("want"):
+            self._is_needed.set()
         if self._writing is not None:
             if not self._writing.done():
                 return
@@ -78,19 +83,24 @@ class Keeper:
     def wait(self, seconds: float | None) -> None:
         """From now on, a failed request is not tried again."""
         self._leaving.set()
+        self._is_needed.set()
         if self._writing is not None:
             futures.wait([self._writing], seconds)
 
     def _write(self, claim: Entry, record: dict[str, Any], chunks: Iterator[bytes]) -> None:
         log, round_, checksums, sizes = self._log, claim.number, [], []
         try:
+            seconds = 0.0
             for i, chunk in enumerate(chunks):
+                if not round_ and seconds > _SLOW_OBJECT:
+                    self._is_needed.wait((_START_PARTS - 1) * seconds)
                 end = time.monotonic() + _GIVING_WAY
                 while self._member.busy_since and time.monotonic() < end:
                     time.sleep(0.005)
-                name = f"state.{i}.{self._island}"
+                name, began = f"state.{i}.{self._island}", time.monotonic()
                 checksums.append(self._insist(log.write_data, round_, name, chunk))
                 sizes.append(len(chunk))
+                seconds = time.monotonic() - began
             record |= {"island": self._island, "checksums": checksums, "sizes": sizes}
             self._insist(self._publish, claim, record)
             self._insist(log.delete, [claim])

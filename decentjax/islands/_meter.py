@@ -13,7 +13,8 @@ import numpy as np
 #: A round's requests take about so many times as long as reading a commit.
 _REQUESTS = 5
 #: Where training runs on the CPU too, the rounds' arithmetic gets one part in so many of the time.
-_CPU_PARTS = 8
+#: Requests and merging cost about twice as much again, so training loses about a tenth.
+_CPU_PARTS = 32
 #: A transfer tells the link's speed only if it takes this many times a request's latency.
 _LONG = 3
 

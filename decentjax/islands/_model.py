@@ -123,8 +123,12 @@ class Model:
             old = self.params.all[i := self.params.floating[piece.leaf]]
             like = self.like_of(old)
             shift = devices.from_first(shifts and shifts[j], piece.shape_in(like.shape), like.dtype)
-            change = np.asarray(keep, like.dtype), devices.placed_like(old, shift, self.is_stacked)
-            new = devices.update(devices.moved, old, change, piece.rows, self.is_stacked)
+            if piece.rows is None and devices.is_on_host(old):
+                new = devices.blended(old, keep, np.asarray(shift, like.dtype))
+            else:
+                placed = devices.placed_like(old, shift, self.is_stacked)
+                change = np.asarray(keep, like.dtype), placed
+                new = devices.update(devices.moved, old, change, piece.rows, self.is_stacked)
             self.params.all[i], self._has_merged = new, True
             for copy in self._copies.get(i, ()):
                 state = self.optimizer.all

@@ -33,11 +33,17 @@ def default_fragments(model_bytes: int, every: int | None) -> int:
     return min(max(model_bytes // _FRAGMENT_BYTES, 1), _MOST_FRAGMENTS, every or _MOST_FRAGMENTS)
 
 
+@functools.lru_cache(maxsize=256)
+def _message_bytes(compressor: Any, leaves: tuple[Any, ...]) -> int:
+    """Cached, since every commit searches the plans again."""
+    return nbytes(RowCoder(compressor, leaves).payload)
+
+
 class _Uploads(Task):
     """An island uploads its message once, whatever the number of islands."""
 
     def bytes_per_step(self, plan: Plan) -> float:
-        return nbytes(RowCoder(plan.compressor, self.leaves).payload) / (plan.every or 1)
+        return _message_bytes(plan.compressor, self.leaves) / (plan.every or 1)
 
     def least_budget(self, plan: Plan) -> int:
         return math.ceil(self.bytes_per_step(plan) * (1 + FOR_STATISTICS))

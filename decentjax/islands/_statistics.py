@@ -63,8 +63,14 @@ class Statistics:
         part, places, _ = self._vectors[name]
         leaves: Leaves = getattr(model, part)
         settings = model.is_stacked, name != MODEL_STATE
-        found = (devices.computed(_travelling, leaves.all[i], *settings) for i in places)
-        return np.concatenate([x.ravel() for x in itertools.chain(*found)], dtype=np.float32)
+        found = (
+            _travelling(np.asarray(leaf), *settings)
+            if devices.is_on_host(leaf)
+            else devices.computed(_travelling, leaf, *settings)
+            for leaf in (leaves.all[i] for i in places)
+        )
+        with np.errstate(all="ignore"):
+            return np.concatenate([x.ravel() for x in itertools.chain(*found)], dtype=np.float32)
 
     def mix(self, model: Model, name: str, keep: float, others: np.ndarray | None) -> None:
         """`x = keep * x + others`. Process 0 has the vector `others`."""
@@ -75,10 +81,13 @@ class Statistics:
         for i, shapes in zip(vector.places, vector.shapes, strict=True):
             *arrays, rest = np.split(rest, np.cumsum(list(map(math.prod, shapes))))
             arrays = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
-            leaves.all[i] = devices.update(_mixed, leaves.all[i], (np.float32(keep), *arrays))
+            if devices.is_on_host(leaf := leaves.all[i]):
+                leaves.all[i] = devices.blended(leaf, keep, from_margins(tuple(arrays), arrays[0]))
+            else:
+                leaves.all[i] = devices.update(_mixed, leaf, (np.float32(keep), *arrays))
 
 
-def _travelling(leaf: jax.Array, is_stacked: bool, is_moment: bool) -> tuple[jax.Array, ...]:
+def _travelling(leaf: Any, is_stacked: bool, is_moment: bool) -> tuple[jax.Array, ...]:
     mean = devices.mean_of_workers(leaf, is_stacked)
     return margins_of(mean) if is_moment else (mean,)
 

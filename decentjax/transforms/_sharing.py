@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import optax
 
 from decentjax._packing import Packing
-from decentjax._trees import PyTree, cast_like, declared, is_floating, nbytes, widen
+from decentjax._trees import PyTree, cast_like, declared, is_floating, nbytes, wide_dtype
 from decentjax.collectives import cond, model_is_sharded, repeat, scheduled
 from decentjax.mixers import Mixer, Round, Route, move
 from decentjax.transforms._optax_states import SECOND_MOMENT, WHOLE, roles_of_leaves
@@ -184,7 +184,7 @@ def margins_of(moment: jax.Array) -> tuple[jax.Array, ...]:
     """The means of a matrix's rows and of its columns. A vector travels whole."""
     if moment.ndim < 2 or moment.size <= moment.shape[-1] + math.prod(moment.shape[:-1]):
         return (moment,)
-    return widen(moment).mean(-1), widen(moment).mean(tuple(range(moment.ndim - 1)))
+    return tuple(moment.mean(x, wide_dtype(moment)) for x in (-1, tuple(range(moment.ndim - 1))))
 
 
 def from_margins(margins: tuple[jax.Array, ...], like: jax.Array) -> jax.Array:
@@ -193,4 +193,4 @@ def from_margins(margins: tuple[jax.Array, ...], like: jax.Array) -> jax.Array:
         return margins[0]
     rows, columns = margins
     overall = columns.mean()
-    return (rows[..., None] * (columns / jnp.where(overall == 0, 1, overall))).astype(like.dtype)
+    return (rows[..., None] * (columns / (overall + (overall == 0)))).astype(like.dtype)
