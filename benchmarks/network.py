@@ -27,6 +27,7 @@ import threading
 import time
 
 _TUNSETIFF, _PLAIN_TAP = 0x400454CA, 0x1002
+_USUAL_QUEUE = ["burst", "32kb", "latency", "50ms"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,8 @@ def network(count, rate=None, round_trip=None):
 
     `rate`, in tc's words ("100mbit", "1gbit"), limits each host's link in both directions. It may
     be a list with a rate or None for each. With a `round_trip`, in seconds, a thread of this
-    process holds each packet back, since not every kernel can. Packets then have 9,000 bytes.
+    process holds each packet back, since not every kernel can. To spare that thread work, packets
+    then have 9,000 bytes, unless all limits are of 1 Mbit/s.
     """
     if not 1 <= count <= 254:
         raise ValueError(f"A network has 1 to 254 hosts, got {count}.")
@@ -81,6 +83,10 @@ def network(count, rate=None, round_trip=None):
         switch = stack.enter_context(_namespace(f"{name}-switch"))
         _ip(switch, "link", "add", "bridge0", "up", "type", "bridge")
         hosts, wires, rates = [], {}, rate if isinstance(rate, list) else [rate] * count
+        # On so slow a link, a whole message would fit in the usual burst, and pass at once.
+        is_crawling = set(rates) - {None} == {"1mbit"}
+        packet = 1500 if is_crawling else 9000
+        queue = ["burst", "3kb", "limit", "64kb"] if is_crawling else _USUAL_QUEUE
         for index, rate in enumerate(rates):
             namespace = stack.enter_context(_namespace(f"{name}-{index}"))
             host = Host(namespace, f"10.77.0.{index + 1}", switch, f"port{index}")
@@ -88,14 +94,17 @@ def network(count, rate=None, round_trip=None):
                 peer = ["peer", "name", "eth0", "netns", namespace]
                 _ip(switch, "link", "add", host.port, "type", "veth", *peer)
             else:
-                ends = _tap(stack, namespace, "eth0"), _tap(stack, switch, host.port)
+                ends = (
+                    _tap(stack, namespace, "eth0", packet),
+                    _tap(stack, switch, host.port, packet),
+                )
                 wires |= dict([ends, ends[::-1]])
             _ip(switch, "link", "set", host.port, "master", "bridge0", "up")
             _ip(namespace, "address", "add", f"{host.address}/24", "dev", "eth0")
             _ip(namespace, "link", "set", "eth0", "up")
             _ip(namespace, "link", "set", "lo", "up")
             if rate is not None:
-                bucket = ["root", "tbf", "rate", rate, "burst", "32kb", "latency", "50ms"]
+                bucket = ["root", "tbf", "rate", rate, *queue]
                 _run("tc", "-n", namespace, "qdisc", "add", "dev", "eth0", *bucket)
                 _run("tc", "-n", switch, "qdisc", "add", "dev", host.port, *bucket)
             hosts.append(host)
@@ -114,7 +123,7 @@ def enter(namespace):
             raise OSError(f"Can't enter {namespace}.")
 
 
-def _tap(stack, namespace, name):
+def _tap(stack, namespace, name, packet):
     """An interface whose other end is the file descriptor returned."""
 
     def make():
@@ -126,7 +135,7 @@ def _tap(stack, namespace, name):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         descriptor = pool.submit(make).result()
     stack.callback(os.close, descriptor)
-    _ip(namespace, "link", "set", name, "mtu", "9000")
+    _ip(namespace, "link", "set", name, "mtu", str(packet))
     return descriptor
 
 

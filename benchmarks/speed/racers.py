@@ -43,8 +43,8 @@ def jax_side(stack, method, settings, weights, addresses, rank):
     def score(rows):
         shared = island.shared(state)["params"] if island else optax.tree.get(state, "anchor")
         params = state["params"] if shared is None else shared
-        own = jax.tree.map(lambda x: np.array(x.addressable_data(0))[0], params)
-        return language.held_out_loss(own, rows)
+        leaves = [np.array(x.addressable_data(0))[0] for x in jax.tree.leaves(params)]
+        return language.held_out_loss(jax.tree.unflatten(jax.tree.structure(model), leaves), rows)
 
     return train, score
 
