@@ -53,7 +53,7 @@ def test_the_compiled_program_runs_them_one_after_another(n, runner, checks_leak
 def test_no_tracer_outlives_its_trace():
     def tracers():
         gc.collect()
-        return sum(isinstance(thing, jax.core.Tracer) for thing in gc.get_objects())
+        return sum(issubclass(type(thing), jax.core.Tracer) for thing in gc.get_objects())
 
     before = tracers()
     mapped(step_for(4), 4, "one_a_device").lower(*[jnp.ones((4, 3))] * 3)
