@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._health import Health
 from decentjax.islands._mailbox import Mailbox, Offer
 from decentjax.islands._outer import Arrays, is_finite, squared_norm
@@ -20,6 +21,8 @@ from decentjax.mixers import Period
 _PATIENCE = 600.0
 #: Progress is too old to merge once the run has made so many steps without it, and two periods.
 _TOO_OLD = 1000
+#: A slow round stretches the period, but not to so many times its length.
+_MISSED_PERIODS = 16
 #: Statistics may take this many bytes a round, however small the deltas are.
 _LEAST_FOR_STATISTICS = 32
 
@@ -215,6 +218,8 @@ class Pace:
         if mailbox.finishing:
             fields["is_last"], compressor = True, compressor or LAST_COMPRESSOR
             fields |= {"held_back": self._held_back(fragment)} if fragment in self._owed else {}
+        if compressor is None and self._has_saved_up(fragment, progress.steps):
+            compressor = LAST_COMPRESSOR
         fields |= {"compressor": compressor} if compressor else {}
         statistics = {name: x for name, x in statistics.items() if is_finite([x])}
         values = values if progress.weight or "held_back" in fields else []
@@ -226,6 +231,17 @@ class Pace:
         self._flights[fragment], self._progress[fragment] = _Flight(step, progress), Progress()
         self._round += 1
         self._due = step + self._gap()
+
+    def _has_saved_up(self, fragment: int, steps: int) -> bool:
+        """Whether so many steps without a round, as in an outage, pay for a delta with every entry.
+
+        Sparse deltas would need many rounds for that much progress, and a crash would lose it.
+        """
+        replica = self._mailbox.replica
+        size, planned = replica.fragments[fragment].delta_bytes, replica.position.plan["compressor"]
+        if not planned.endswith(BY_ROWS):  # The run was given its compressor.
+            return False
+        return steps >= self._every * max(size(LAST_COMPRESSOR) / size(planned), _MISSED_PERIODS)
 
     def _held_back(self, fragment: int) -> dict[str, float]:
         """The error is the part of it that the parameters haven't kept."""

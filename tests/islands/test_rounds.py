@@ -163,6 +163,16 @@ def test_what_was_held_back_counts_once_when_another_island_finishes_first(url, 
     )
 
 
+def test_the_progress_of_an_outage_comes_whole_in_one_round(url):
+    stride, link = np.random.default_rng(0).normal(size=4096), Link(url)
+    with Walker(link, "a", stride, {"w": np.zeros(4096)}, compressor=AUTO) as a:
+        link.is_cut = True
+        a.walk(400)
+        link.is_cut = False
+        a.reach(1).reach(2)
+        np.testing.assert_allclose(dj.load(url)["w"], 400 * stride, atol=8)
+
+
 def test_fragments_cut_a_large_leaf(url):
     mesh, stride = jax.make_mesh((2, 4), ("x", "y")), np.arange(6 * 256.0).reshape(6, 256)
     start = jax.device_put(jnp.zeros((6, 256)), jax.NamedSharding(mesh, jax.P("x", "y")))
