@@ -289,7 +289,9 @@ class Run:
                     moved_at, last = time.monotonic(), done
                 assert time.monotonic() - moved_at < HANG, "the run hangs"
                 count = len(inflicted)
-                due = count < len(faults) and done > 0.9 * (count + 1) / (len(faults) + 1)
+                due = count < len(faults) and done > 0.9 * (length_of(faults[:count]) + 1) / (
+                    length_of(faults) + 1
+                )
                 if due and self.inflict(faults[count], rng):
                     inflicted.append(faults[count])
                 time.sleep(0.05)
@@ -338,6 +340,11 @@ class Run:
         return language.held_out_loss(whole(dj.load(self.url, model)), held_out)
 
 
+def length_of(faults):
+    """In turns of `STEPS_A_FAULT`. A restart lasts for several, and the next fault waits for it."""
+    return len(faults) + 5 * faults.count("restart of the store")
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=100)
@@ -350,10 +357,10 @@ def main(argv=None):
     rng, faults = random.Random(args.seed), []
     while len(faults) < args.faults:
         faults += rng.sample(FAULTS, len(FAULTS))
-    for place in range(7, args.faults, 50):
+    for place in range(2, args.faults, 50):
         faults.insert(place, "restart of the store")
     faults = faults[: args.faults]
-    steps = STEPS_A_FAULT * max(args.faults, 1)
+    steps = STEPS_A_FAULT * max(length_of(faults), 1)
 
     with contextlib.ExitStack() as stack:
         folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
