@@ -202,7 +202,6 @@ def all_weights(model, chats, folder):
         "steps of a fragment's progress in a round": [m["steps"] for m in markers],
         "steps from one round to the next": np.diff([m["step"] for m in markers]),
         "seconds from one round to the next": np.diff([x["time"] for x in rounds]),
-        "seconds of a round's own work": [m["seconds"] for m in markers[1:]],
         "seconds a step": [x for m in markers if (x := m["figures"]["step_seconds"])],
     }
     print(f"{len(rounds)} shared rounds, with {sorted({m['compressor'] for m in markers})}.")

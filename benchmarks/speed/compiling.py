@@ -13,7 +13,7 @@ from benchmarks.speed import mlp, timing
 WORKERS, LEAVES = 4, (20, 300)
 NAMES = (
     *("allreduce", "neighbor_average", "gradient_tracking", "diloco", "streaming_diloco"),
-    *("bytegrad", "choco", "decoupled_momentum", "auto 1/10", "auto 1/100", "auto 1/500"),
+    *("bytegrad", "choco", "sparse_loco", "decoupled_momentum", "auto 1/100", "auto 1/500"),
 )
 
 

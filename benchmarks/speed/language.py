@@ -1,12 +1,13 @@
 """Seconds from starting two hosts to a held-out loss, on links of 100, 10 and 1 Mbit/s.
 
-    python -m benchmarks.speed.race [--short] [--links 10] [--only REGEX] [--plot FILE]
-    python -m benchmarks.speed.race --tune
+    python -m benchmarks.speed.language [--short] [--links 10] [--only REGEX] [--plot FILE]
+    python -m benchmarks.speed.language --tune
 
-One host has Python code, the other has prose, and the held-out text is half of each. Both hosts'
-models must get there. Each run is in new processes, with a core each, so imports, joining and
-compiling count. The clock stops while the hosts score their models. The islands' S3 server, and the
-thread that delays packets, run on the same two cores.
+One host has Python code, the other has prose, and the held-out text is half of each. The model that the
+hosts share must get there; for a peer, both hosts' own models will do too. Each run is in new
+processes, with a core each, so imports, joining and compiling count. The clock stops while the
+hosts score their models. The islands' S3 server, and the thread that delays packets, run on the
+same two cores.
 """
 
 import argparse
@@ -53,8 +54,13 @@ def power_sgd(rank, rate=0.0014):
 
 #: The peers' settings that were tried, with their steps to the target. `--tune` measures those.
 TRIED = [
-    (streaming(20, (0.7, 0.6), 4), 955),
+    (streaming(20, (0.7, 0.6), 4), 929),
+    (streaming(100, (1.0, 0.5), 38, 0.5), 1482),
+    (streaming(100, (1.0, 0.5), 20, rate=0.0014), 1258),
+    (streaming(200, (1.0, 0.5), 20, rate=0.0014), 1299),
+    (streaming(400, (1.0, 0.5), 40, rate=0.0014), 1573),
     (post_local(40), 1060),
+    (post_local(200, rate=0.0014), 1391),
     (power_sgd(8), 1093),
 ]
 
@@ -68,7 +74,7 @@ class Result(NamedTuple):
     step_seconds: float
 
 
-def modelled_seconds(method, settings, steps, link, step_seconds=0.035):
+def modelled_seconds(method, settings, steps, link, step_seconds=0.055):
     """The cost model of docs/performance.md. A delay hides that many steps of an exchange."""
     parts = 2 if method == "torchft" else 1
     if "rank" in settings:  # Three sums a step, of two factors and of the vectors.
@@ -173,7 +179,7 @@ def limit(run, seed):
 
 
 def report(links=tuple(LINKS), seeds=3, only="", plot=None):
-    """The sides take turns. Beside each link's best peer, the others get one seed, if any."""
+    """The sides take turns. Only the close rows, of the two faster links, get several seeds."""
     if reason := network.unavailable() or s3.unavailable():
         return print(f"\nTime to a held-out loss was not measured: {reason}.")
     results = {}
@@ -191,7 +197,7 @@ def report(links=tuple(LINKS), seeds=3, only="", plot=None):
         transformer.prepare(folder, code_and_prose=True)
         for seed in range(seeds):
             add("the limit", None, lambda: limit(run, seed))  # noqa: B023
-            for link in links:
+            for link in (link for link in links if link > 1 or seed == 0):
                 for name, method in OURS.items():
                     add(name, link, lambda: run(method, {"rate": RATE}, link, seed))  # noqa: B023
                 ours = [x.seconds for name in OURS for x in results.get((link, name), [])]
