@@ -3,8 +3,8 @@
     python -m benchmarks.speed.language [--short] [--links 10] [--only REGEX] [--plot FILE]
     python -m benchmarks.speed.language --tune
 
-One host has Python code, the other has prose, and the held-out text is half of each. The model that the
-hosts share must get there; for a peer, both hosts' own models will do too. Each run is in new
+One host has Python code, the other has prose, and the held-out text is half of each. The model
+that they share must get there; for a peer, both hosts' own models will do too. Each run is in new
 processes, with a core each, so imports, joining and compiling count. The clock stops while the
 hosts score their models. The islands' S3 server, and the thread that delays packets, run on the
 same two cores.

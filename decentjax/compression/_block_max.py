@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree
+from decentjax._trees import PyTree, on_cpus
 from decentjax.compression._blocks import SparseBlocks, pad_to
 from decentjax.compression._compressor import Compressor, rebuilt_by
 from decentjax.compression._levels import pack_codes, unpack_codes
@@ -70,15 +70,14 @@ class BlockMax(SparseBlocks):
         else:  # Padding all of a block would copy it.
             last = largest(pad_to(blocks[..., whole:], columns), rows - 1)
             best = jnp.maximum(largest(blocks[..., :whole], 0), last)
-        # Without the barriers, XLA compiles all that comes before them into each kernel after.
-        best = lax.optimization_barrier(best)
+        best = _computed_once(best)
         magnitude = lax.bitcast_convert_type(best & ~in_code, jnp.float32)
         is_large, sizes = _two_sizes(magnitude)
         codes = jnp.where(magnitude == 0, in_code - 1, best & in_code | is_large.astype(jnp.int32))
         high = pack_codes(codes >> 8, more) if more else None
         upper_half = lax.bitcast_convert_type(sizes, jnp.int32) >> 16
         payload = codes.astype(jnp.uint8), high, upper_half.astype(jnp.uint16)
-        return lax.optimization_barrier(payload)
+        return _computed_once(payload)
 
     def _values_and_rows(self, payload: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
         (low, high, upper_half), (_, columns, more) = payload, self._layout(size)
@@ -105,6 +104,11 @@ class BlockMax(SparseBlocks):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilt_by(block_max, self)
+
+
+def _computed_once(tree: PyTree) -> PyTree:
+    """On CPUs, XLA would compile all that leads to `tree` into each kernel that reads it."""
+    return lax.optimization_barrier(tree) if on_cpus() else tree
 
 
 def _two_sizes(magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
