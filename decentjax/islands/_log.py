@@ -94,16 +94,22 @@ class Log:
 
     def require_atomic_creation(self) -> None:
         """Writers race, since a store that looks first and writes then would pass them in turn."""
-        keys = [self.key(Entry("probe", secrets.randbits(60))) for _ in range(_RACES)]
-        races = [[in_background(self.store.create, k, b"") for _ in range(_RACERS)] for k in keys]
+        keys = [self.key(Entry("probe", secrets.randbits(60))) for _ in range(_RACES + 1)]
+        # One key is created twice in turn. That finds a store with no check at all, however slow.
+        in_turn = in_background(lambda: all(self.store.create(keys[0], b"") for _ in range(2)))
+        races = [
+            [in_background(self.store.create, key, b"") for _ in range(_RACERS)] for key in keys[1:]
+        ]
         tries = [attempt for race in races for attempt in race]
         began = time.monotonic()
         futures.wait(tries, return_when=futures.FIRST_COMPLETED)
         # A store may hold the losers for long, but a second winner would be as quick as the first.
         done, waiting = futures.wait(tries, min(0.1 + time.monotonic() - began, 1.0))
+        replaces = in_turn.result()
         if not waiting:  # Otherwise they go with the records of dead islands.
             quietly(self.store.delete, keys)
-        if any(sum(attempt.result() for attempt in race if attempt in done) > 1 for race in races):
+        winners = (sum(attempt.result() for attempt in race if attempt in done) for race in races)
+        if replaces or max(winners) > 1:
             raise OSError(
                 f"{self.store} lacks atomic creation: it replaced an object that it was asked to "
                 "create only if absent. Islands could not agree through it. Use another store."

@@ -187,7 +187,7 @@ def margins_of(moment: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(moment.mean(x, wide_dtype(moment)) for x in (-1, tuple(range(moment.ndim - 1))))
 
 
-def from_margins(margins: tuple[jax.Array, ...], like: jax.Array) -> jax.Array:
+def from_margins(margins: tuple[Any, ...], like: Any) -> Any:
     """The matrix of rank one that has these means, as in Adafactor."""
     if len(margins) == 1:
         return margins[0]

@@ -47,10 +47,10 @@ def reported_loss(output):
     return float(re.search(r"with a held-out loss of (\d+\.\d+)", output)[1])
 
 
-def logged(folder, tag):
+def logged(files, tag):
     """A scalar of the TensorBoard files, by step. Each record has a length and two checksums."""
     values = {}
-    for file in sorted(folder.iterdir()):
+    for file in sorted(files):
         rest = file.read_bytes()
         while rest:
             (size,) = struct.unpack_from("<Q", rest)
@@ -72,8 +72,11 @@ def test_two_islands_train_adapters_through_s3_and_one_is_killed_and_comes_back(
         assert job.wait(900) == 0, job.output
     assert job.output.count("for which transformers gets") == 2
     # The island that came back has kept the history of its checkpoint: it counts on from there.
-    examples = list(logged(tmp_path / "model-1/logs", "examples").values())
-    assert len(examples) > 2 and examples == sorted(examples)
+    # Its first life may have logged an entry after that checkpoint, so the files are read apart.
+    files = sorted((tmp_path / "model-1/logs").iterdir())
+    before, after = (list(logged([file], "examples").values()) for file in files)
+    examples = [before[0], *after]
+    assert len(examples) > 2 and examples == sorted(examples) and after[0] > before[0]
 
 
 @pytest.mark.slow
@@ -87,7 +90,7 @@ def test_all_weights_resume_and_load_in_transformers(tmp_path, capsys):
     output = capsys.readouterr()
     assert re.findall(r"step (\d+):", output.err) == ["0", "16"]
 
-    ours, losses = reported_loss(output.out), logged(out / "logs", "held_out_loss")
+    ours, losses = reported_loss(output.out), logged((out / "logs").iterdir(), "held_out_loss")
     assert ours == pytest.approx(losses[16], abs=1e-4) and losses[16] < losses[0] - 1
     theirs = benchmark.loss_in_transformers(out, chats, CONTEXT, HELD_OUT)
     assert ours == pytest.approx(theirs, abs=benchmark.TOLERANCE)
@@ -104,7 +107,7 @@ def test_under_the_launcher_peft_loads_the_adapters(tmp_path):
     job = launch(fine_tune.__file__, base, chats, "--out", out, *adapters, *OPTIONS, n=2)
     assert job.output.count("Wrote") == 1
     ours = reported_loss(job.output)
-    assert ours < logged(out / "logs", "held_out_loss")[0] - 0.1
+    assert ours < logged((out / "logs").iterdir(), "held_out_loss")[0] - 0.1
     theirs = benchmark.loss_in_transformers(out, chats, CONTEXT, HELD_OUT)
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert peft.AutoPeftModelForCausalLM.from_pretrained(out).peft_config["default"].r == 4
