@@ -16,9 +16,12 @@ from decentjax.transforms import AutoState, Plan, Task, auto_states, map_auto_st
 from decentjax.workers import Workers, zeros_for
 
 logger = logging.getLogger("decentjax")
-#: Compression is taken to need this many times the steps, so that it must gain clearly. Below 4
-#: bits, the steps also grow as this power of the saving: 1.8 times at a hundredth of those bytes.
-_MORE_STEPS, _POWER = 1.05, 1 / 8
+#: Compression is taken to need this many times the steps, so that it must gain clearly.
+_MORE_STEPS = 1.05
+#: Below 4 bits, the steps also grow as this power of the saving: 1.8 times at a hundredth.
+_POWER = 1 / 8
+#: Two machines lose almost nothing at first, and need twice the steps at this saving.
+_DOUBLING_FOR_TWO = 1000
 
 
 def planned(state: Any, workers: Workers) -> Any:
@@ -77,7 +80,9 @@ def soonest(task: Task, costs: Costs) -> Plan:
         # Each stage waits for the link. A round's passes over the model cost about one more codec.
         exchange = (1 if plan.gathers else 2) * (codec + costs.latency) + codec
         step = costs.gradient + exchange / (plan.every or 1) + costs.per_byte * sent
-        return step * _MORE_STEPS * max(lossless / max(sent, 1), 1) ** _POWER
+        saving = max(lossless / max(sent, 1), 1)
+        steps = 1 + saving / _DOUBLING_FOR_TWO if task.machines == 2 else saving**_POWER
+        return step * _MORE_STEPS * steps
 
     return plan_for(task, task.least_budget(min(task.plans(), key=seconds)))
 

@@ -41,7 +41,6 @@ from decentjax.collectives._mix import (
     sum_over_links,
 )
 from decentjax.collectives._order import precede_branches
-from decentjax.collectives._permute import expect_several_hosts
 from decentjax.collectives._phases import (
     Fork,
     Phase,

@@ -110,11 +110,10 @@ class ByBlocks(Compressor):
     def decode_blocks(self, payload: PyTree, size: int) -> jax.Array: ...
 
     def block_bytes(self, size: int, itemsize: int) -> int:
-        """The payload of one block, for the compressors that `dj.auto` plans with."""
-        raise NotImplementedError
+        """The payload of one block. The compressors that `dj.auto` plans with have a formula."""
+        return super().message_bytes((size,), itemsize)
 
     def message_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
-        """Found without tracing, which is too slow to search with."""
         blocks = Blocks.of(shape, self.block_size)
         return math.prod(blocks.split_shape[:-1]) * self.block_bytes(blocks.size, itemsize)
 

@@ -1,5 +1,6 @@
 """Apply a compressor to a whole pytree, as one message."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from decentjax._packing import Packing
-from decentjax._trees import PyTree, nbytes, on_cpus
+from decentjax._trees import PyTree, nbytes, on_cpus, wide_dtype
 from decentjax.compression._blocks import Blocks, ByBlocks, SparseBlocks
 from decentjax.compression._compressor import Compressor, Term, as_real, checked_key
 
@@ -81,7 +82,9 @@ class Codec:
 
 def compression_ratio(compressor: Compressor, like: PyTree) -> float:
     """How many times smaller than the tree its message is."""
-    return max(nbytes(like), 1) / max(nbytes(Codec(compressor, _types(like))._payloads), 1)
+    kinds = collections.Counter((x.shape, wide_dtype(x).itemsize) for x in jax.tree.leaves(like))
+    sent = sum(count * compressor.message_bytes(*kind) for kind, count in kinds.items())
+    return max(nbytes(like), 1) / max(sent, 1)
 
 
 class _ByLeaf(Packing):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from decentjax._checks import real
-from decentjax._trees import PyTree, wide_dtype
+from decentjax._trees import PyTree, nbytes, wide_dtype
 
 #: What a decoded entry adds to a sum. It must be zero for zero.
 Term: TypeAlias = Callable[[jax.Array], jax.Array]
@@ -53,6 +53,13 @@ class Compressor(abc.ABC):
     def add_decoded(self, total: jax.Array, payloads: PyTree, term: Term) -> jax.Array:
         # Adds `term(decode(payload))` for each of a leading axis. Sparse ones have a faster way.
         return sum_of(lambda payload: term(self.decode(payload, total)), payloads, total)
+
+    def message_bytes(self, shape: tuple[int, ...], itemsize: int) -> int:
+        # The payload of an array of floats.
+        def encode(x: jax.Array) -> PyTree:
+            return self.encode(x, **{"key": round_key(self)} if self.needs_key else {})
+
+        return nbytes(jax.eval_shape(encode, jax.ShapeDtypeStruct(shape, f"f{itemsize}")))
 
     @property
     def fidelity(self) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from decentjax._trees import nbytes
@@ -64,7 +64,7 @@ class Policy:
     def _most_bytes(self) -> float:
         if not self.is_bucket:
             return math.inf
-        size: Callable[..., int] = _BUCKET_COMPRESSOR.message_bytes  # type: ignore[attr-defined]
+        size = _BUCKET_COMPRESSOR.message_bytes
         return sum(size(x.shape, x.dtype.itemsize) for x in self._leaves) / _BUCKET_EVERY
 
     def plan(self, least_every: int = 1, budget: float = math.inf) -> tuple[dict[str, Any], float]:

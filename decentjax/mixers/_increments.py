@@ -225,6 +225,14 @@ class GatheredMean(MeanOfIncrements):
         draws = None if state.draws is None else state.draws + 1
         return result, CompressionState(residual, None, draws)
 
+    def own_share(self, state: CompressionState, round_: Round) -> tuple[PyTree, CompressionState]:
+        """What this machine's residual will add to the mean once it is sent, and the rest of it."""
+        within, across = machines(round_.axis, self.local_size)
+        share = 1 / across.size if round_.active is None else (round_.active > 0) / across.size
+        unsent = state.residual if within.size == 1 else mean(state.residual, axis_name=within)
+        rest = optax.tree.scale(1 - share, state.residual)
+        return optax.tree.scale(share, unsent), state._replace(residual=rest)
+
     def _gather(self, start: PyTree, tree: PyTree, axis: Axis, key: Any) -> tuple[PyTree, PyTree]:
         """`start` plus the estimate, and this worker's residual."""
         codec = Codec(self.compressor, tree, model_is_sharded())

@@ -103,7 +103,7 @@ def _rule_of(plan: Plan | None, optimizer: Optimizer, axis_name: AxisName) -> Tr
         estimate = compressed_mean(compressor, local_size=local_size)
     if local_size > 1:
         optimizer = _by_machine(optimizer, local_size, axis_name)
-    loop = OuterLoop(estimate, Period(plan.every), None, keeps_anchor=True)
+    loop = OuterLoop(estimate, Period(plan.every), None, True, keeps_unsent=plan.gathers)
     return local_steps("auto", optimizer, loop, axis_name)
 
 
@@ -147,7 +147,7 @@ def auto(
 
     >>> tx = dj.auto(optax.adamw(1e-3), bytes_per_step=10_000, workers=2)
     >>> print(tx.init(jnp.zeros((1024, 1024))).plan)
-    sparse_loco(optimizer, 8, compressor=block_max(17), decay=1)
+    sparse_loco(optimizer, 8, compressor=block_max(17), decay=1, keep_unsent=True)
     """
     return planning(optimizer, bytes_per_step, workers, axis_name, exact_by_default=False)
 

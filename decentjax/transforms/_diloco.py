@@ -147,6 +147,7 @@ def sparse_loco(
     decay: float = 0.95,
     outer_rate: optax.ScalarOrSchedule = 1.0,
     over_senders: bool = False,
+    keep_unsent: bool = False,
     axis_name: AxisName = WORKERS,
 ) -> Transformation:
     """SparseLoCo: local steps, and a sparse outer step whose momentum is each worker's own error.
@@ -164,6 +165,8 @@ def sparse_loco(
       decay: of the error e.
       outer_rate: a number, or a schedule that counts outer steps.
       over_senders: average each entry over the workers that sent it, as that code does.
+      keep_unsent: end a round with `x = z + e / n; e -= e / n`, as `auto` and islands do, and the
+        paper doesn't. A worker then goes on from its share of what it has yet to send.
       axis_name: the worker axis.
 
     Returns:
@@ -178,7 +181,7 @@ def sparse_loco(
     decay, period = setting("decay", decay, 0, 1), Period.of("every", every)
     estimate = mixers.GatheredMean(checked_compressor(compressor), decay, bool(over_senders))
     rate = outer_rate if callable(outer_rate) else setting("outer_rate", outer_rate, 0)
-    loop = OuterLoop(estimate, period, optax.sgd(rate), True)
+    loop = OuterLoop(estimate, period, optax.sgd(rate), True, keeps_unsent=bool(keep_unsent))
     return local_steps("sparse_loco", optimizer, loop, axis_name)
 
 

@@ -73,6 +73,9 @@ class OuterLoop:
     #: The share of its own values that a worker keeps. With None, it keeps the steps that it has
     #: made since it sent them.
     local_weight: Any = None
+    #: Whether a worker keeps its share of the progress that the mixer, a `GatheredMean`, has held
+    #: back. Otherwise it makes that progress again, and the model overshoots when both arrive.
+    keeps_unsent: bool = False
 
     def init(self, params: PyTree) -> OuterState:
         anchor = jax.tree.map(jnp.copy, widen(params)) if self.keeps_anchor else None
@@ -105,6 +108,9 @@ class OuterLoop:
                 target = anchor if sent is own else optax.tree.add(anchor, displacement(sent, own))
             elif not isinstance(self.local_weight, float) or self.local_weight:
                 target = optax.tree.add_scale(anchor, self.local_weight, displacement(anchor, own))
+            if self.keeps_unsent:
+                unsent, memory = self.mixer.own_share(memory, round_)  # type: ignore[attr-defined]
+                target = optax.tree.add(target, unsent)
             updates = displacement(start, cast_like(target, params))
             updates = (
                 updates if round_.active is None else select(round_.active > 0, updates, local)

@@ -54,7 +54,7 @@ class Plan:
         if self.every is None:
             call = f"allreduce(optimizer{options})"
         elif self.gathers:
-            call = f"sparse_loco(optimizer, {self.every}{options}, decay=1)"
+            call = f"sparse_loco(optimizer, {self.every}{options}, decay=1, keep_unsent=True)"
         else:
             call = f"local_sgd(optimizer, {self.every}{options})"
         machines = f" between machines of {self.local_size} workers" * (self.local_size > 1)
