@@ -101,6 +101,11 @@ def on_cpus() -> bool:
     return (jax.default_backend() if device is None else device.platform) == "cpu"
 
 
+def computed_once(tree: PyTree) -> PyTree:
+    """On CPUs, XLA would compile all that leads to `tree` into each kernel that reads it."""
+    return jax.lax.optimization_barrier(tree) if on_cpus() else tree
+
+
 def cut(array: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
     """`array` in pieces of these sizes.
 

@@ -1,6 +1,5 @@
 """Measure what a step costs: its gradient, the links between machines, and a codec."""
 
-import functools
 import itertools
 import socket
 import time
@@ -13,13 +12,15 @@ import numpy as np
 
 from decentjax.cluster._agree import from_processes_of
 from decentjax.collectives import resolve
-from decentjax.compression import Codec, Compressor, block_max, blockwise
+from decentjax.compression import Codec, blockwise
 from decentjax.mixers import exact_mean
 from decentjax.transforms import Plan, Task
 from decentjax.workers import Workers, compiled_for_each, with_auto_mesh
 
-#: Messages grow fourfold, from this many entries, until one takes this many seconds.
-_FIRST_MESSAGE, _LONG_ENOUGH = 2**12, 0.15
+#: Messages grow from this many entries, until one takes this many seconds.
+_FIRST_MESSAGE, _LONG_ENOUGH = 2**12, 0.1
+#: The next is sized to take twice that, but a short time is too noisy to go further than this by.
+_MOST_GROWTH = 16
 #: Neither a message nor a codec is tried on more entries than this.
 _MOST_ENTRIES = 2**22
 #: A gradient takes about so many forward passes. Compiling it only to time it would take long.
@@ -33,8 +34,7 @@ class Costs(NamedTuple):
     latency: float
     per_byte: float
     #: To encode and decode all that one device sends.
-    dense_codec: float
-    sparse_codec: float
+    codec: float
 
     def __str__(self) -> str:
         return (
@@ -85,17 +85,15 @@ def measure(workers: Workers, task: Task, forward: Callable[[], Any]) -> Costs:
     latency, size = on_array(mean, workers.size, 3), _FIRST_MESSAGE
     most = min(max(entries, _FIRST_MESSAGE), _MOST_ENTRIES)
     while (taken := on_array(mean, size) - latency) < _LONG_ENOUGH and size < most:
-        size *= 4
+        size = min(int(size * 2 * _LONG_ENOUGH / max(taken, 2 * _LONG_ENOUGH / _MOST_GROWTH)), most)
     probe = Task((jax.ShapeDtypeStruct((size,), jnp.float32),), task.workers, task.local_size)
     per_byte = max(taken, 1e-6) / probe.bytes_per_step(Plan(local_size=task.local_size))
     own = entries / (task.local_size * workers.mesh.size / workers.placement.groups)
-    dense, sparse = (
-        on_array(functools.partial(_there_and_back, compressor), most) * own / most
-        for compressor in (blockwise(4), block_max())
-    )
-    return Costs(_PASSES * seconds(forward, 3), latency, per_byte, dense, sparse)
+    codec = on_array(_there_and_back, most) * own / most
+    return Costs(_PASSES * seconds(forward, 3), latency, per_byte, codec)
 
 
-def _there_and_back(compressor: Compressor, x: jax.Array) -> jax.Array:
-    codec = Codec(compressor, x, sharded=False)
+def _there_and_back(x: jax.Array) -> jax.Array:
+    """This compressor stands for all of the plans': it is the quickest to compile."""
+    codec = Codec(blockwise(4), x, sharded=False)
     return codec.decode(jax.lax.optimization_barrier(codec.encode(x)))

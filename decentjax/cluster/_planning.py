@@ -73,10 +73,7 @@ def soonest(task: Task, costs: Costs) -> Plan:
     def seconds(plan: Plan) -> float:
         if plan.compressor is None:
             return costs.gradient + costs.latency + costs.per_byte * task.bytes_per_step(exact)
-        sent, codec = (
-            task.bytes_per_step(plan),
-            costs.sparse_codec if plan.one_in else costs.dense_codec,
-        )
+        sent, codec = task.bytes_per_step(plan), costs.codec
         # Each stage waits for the link. A round's passes over the model cost about one more codec.
         exchange = (1 if plan.gathers else 2) * (codec + costs.latency) + codec
         step = costs.gradient + exchange / (plan.every or 1) + costs.per_byte * sent

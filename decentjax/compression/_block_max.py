@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, on_cpus
+from decentjax._trees import PyTree, computed_once
 from decentjax.compression._blocks import SparseBlocks, pad_to
 from decentjax.compression._compressor import Compressor, rebuilt_by
 from decentjax.compression._levels import pack_codes, unpack_codes
 
 #: A block is laid out as a matrix of about this many columns, each of which sends one entry.
 _COLUMNS = 32
+#: No block has more, so a sum of magnitudes over this number can't overflow.
+_MOST_COLUMNS = 128
 #: With more, the row's number would leave too few bits of a float32 to compare magnitudes by.
 LARGEST_SET = 2**14
 
@@ -26,7 +27,7 @@ class BlockMax(SparseBlocks):
     """An entry's code is its row, then a bit for its sign, then a bit for the larger size.
 
     The code of all ones but the last bit means that nothing is sent, so that zeros stay zeros.
-    The payload is the codes' low bytes, their other bits if any, and the sizes as bfloat16's bits.
+    The payload is the codes' low bytes, their other bits if any, and the sizes as bfloat16's bytes.
     """
 
     size: int
@@ -70,22 +71,24 @@ class BlockMax(SparseBlocks):
         else:  # Padding all of a block would copy it.
             last = largest(pad_to(blocks[..., whole:], columns), rows - 1)
             best = jnp.maximum(largest(blocks[..., :whole], 0), last)
-        best = _computed_once(best)
+        best = computed_once(best)
         magnitude = lax.bitcast_convert_type(best & ~in_code, jnp.float32)
         is_large, sizes = _two_sizes(magnitude)
         codes = jnp.where(magnitude == 0, in_code - 1, best & in_code | is_large.astype(jnp.int32))
         high = pack_codes(codes >> 8, more) if more else None
-        upper_half = lax.bitcast_convert_type(sizes, jnp.int32) >> 16
-        payload = codes.astype(jnp.uint8), high, upper_half.astype(jnp.uint16)
-        return _computed_once(payload)
+        words = [lax.bitcast_convert_type(size, jnp.int32) for size in sizes]
+        halves = jnp.concat([word >> shift for word in words for shift in (16, 24)], axis=-1)
+        payload = codes.astype(jnp.uint8), high, halves.astype(jnp.uint8)
+        return computed_once(payload)
 
     def _values_and_rows(self, payload: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
-        (low, high, upper_half), (_, columns, more) = payload, self._layout(size)
+        (low, high, halves), (_, columns, more) = payload, self._layout(size)
         codes = low.astype(jnp.int32)
         if more:
             codes |= unpack_codes(high, more, columns).astype(jnp.int32) << 8
-        sizes = lax.bitcast_convert_type(upper_half.astype(jnp.int32) << 16, jnp.float32)
-        values = jnp.where(codes & 1 == 1, sizes[..., 1:], sizes[..., :1])
+        b = jnp.split(halves.astype(jnp.int32), 4, -1)
+        words = jnp.where(codes & 1 == 1, b[3] << 24 | b[2] << 16, b[1] << 24 | b[0] << 16)
+        values = lax.bitcast_convert_type(words, jnp.float32)
         values = jnp.where(codes & 2 == 2, -values, values)
         return jnp.where(codes == (256 << more) - 2, 0, values), codes >> 2
 
@@ -106,25 +109,29 @@ class BlockMax(SparseBlocks):
         return rebuilt_by(block_max, self)
 
 
-def _computed_once(tree: PyTree) -> PyTree:
-    """On CPUs, XLA would compile all that leads to `tree` into each kernel that reads it."""
-    return lax.optimization_barrier(tree) if on_cpus() else tree
+def _two_sizes(magnitude: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    """Which of each row's magnitudes are large, and the means of the small and of the large.
 
+    Each reduction and each division is a kernel to compile, so this has few of them.
+    """
+    shrunk, is_sent = magnitude / _MOST_COLUMNS, magnitude != 0
 
-def _two_sizes(magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Which of each row's magnitudes are large, and the means of the small and of the large."""
-    columns, is_sent = magnitude.shape[-1], magnitude != 0
+    def terms_of(chosen: jax.Array) -> list[jax.Array]:
+        return [jnp.where(chosen, x, 0) for x in (shrunk, np.float32(1))]
 
-    def means(*choices: jax.Array) -> list[jax.Array]:
-        """All in one reduction, which is one kernel to compile."""
-        terms = [jnp.where(x, y, 0) for x in choices for y in (magnitude / columns, np.float32(1))]
-        sums = lax.reduce(terms, [np.float32(0)] * len(terms), optax.tree.add, [magnitude.ndim - 1])
-        pairs = zip(sums[::2], sums[1::2], strict=True)
-        return [(total / jnp.maximum(count, 1) * columns)[..., None] for total, count in pairs]
+    def reduced(terms: list[jax.Array], *operations: Any) -> list[jax.Array]:
+        def each(first: Any, second: Any) -> list[jax.Array]:
+            return [f(a, b) for f, a, b in zip(operations, first, second, strict=True)]
 
+        rows = lax.reduce(terms, [np.float32(0)] * len(terms), each, [magnitude.ndim - 1])
+        return [row[..., None] for row in rows]
+
+    total, count, largest = reduced([*terms_of(is_sent), magnitude], lax.add, lax.add, lax.max)
     # The largest always counts as large, and so does NaN.
-    is_large = ~(magnitude < jnp.minimum(means(is_sent)[0], magnitude.max(-1, keepdims=True)))
-    return is_large, jnp.concat(means(is_sent & ~is_large, is_sent & is_large), axis=-1)
+    is_large = ~((shrunk * count < total) & (magnitude < largest))
+    sums = reduced(terms_of(is_sent & ~is_large) + terms_of(is_sent & is_large), *[lax.add] * 4)
+    pairs = zip(sums[::2], sums[1::2], strict=True)
+    return is_large, [total / jnp.maximum(count, 1) * _MOST_COLUMNS for total, count in pairs]
 
 
 def block_max(size: int = 64) -> Compressor:

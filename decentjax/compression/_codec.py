@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from decentjax._packing import Packing
-from decentjax._trees import PyTree, nbytes, on_cpus, wide_dtype
+from decentjax._trees import PyTree, computed_once, nbytes, on_cpus, wide_dtype
 from decentjax.compression._blocks import Blocks, ByBlocks, SparseBlocks
 from decentjax.compression._compressor import Compressor, Term, as_real, checked_key
 
@@ -145,6 +145,8 @@ class _ByBlock(Packing):
         return super().join(list(map(Blocks.split, self._blocks, jax.tree.leaves(tree))))
 
     def split(self, matrices: Sequence[jax.Array]) -> PyTree:
+        pairs = zip(self.groups, matrices, strict=True)
+        matrices = [computed_once(x) if len(group) > 1 else x for group, x in pairs]
         leaves, structure = jax.tree.flatten(super().split(matrices))
         return jax.tree.unflatten(structure, map(Blocks.join, self._blocks, leaves))
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.fft
+import scipy  # It imports `scipy.fft`, which is slow to load, on first use.
 
 from decentjax._trees import PyTree, widen
 from decentjax.compression._compressor import Compressor, as_real, restore

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csgraph
+import scipy.sparse
 
 from decentjax._checks import warn
 from decentjax.mixers._mixer import Mixer, Traits
@@ -113,7 +113,7 @@ def _check_pushing(name: str, mixer: Mixer) -> None:
         machines = graph.machine_topology
         rounds = [machines.sparse(step) for step in range(machines.period)]
         union = sum(rounds[1:], rounds[0])
-        part = csgraph.connected_components(union, connection="strong")[1]
+        part = scipy.sparse.csgraph.connected_components(union, connection="strong")[1]
         receivers, senders = union.nonzero()
         drained = [senders[part[receivers] != part[senders]]]
         drained += [np.flatnonzero(matrix.sum(axis=1) == 0) for matrix in rounds]

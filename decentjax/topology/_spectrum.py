@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import linalg
 
 Rounds = Sequence[sparse.csr_array]
 
@@ -142,8 +141,8 @@ def _by_iteration(rounds: Rounds, center: bool) -> float:
 
     symmetric = len(rounds) == 1 and (rounds[0] != rounds[0].T).nnz == 0
     try:
-        eigenvalues = (linalg.eigsh if symmetric else linalg.eigs)(
-            linalg.LinearOperator((n, n), multiply, dtype=np.float64),
+        eigenvalues = (sparse.linalg.eigsh if symmetric else sparse.linalg.eigs)(
+            sparse.linalg.LinearOperator((n, n), multiply, dtype=np.float64),
             # Among crowded complex eigenvalues, a search for one can settle on a lesser one.
             k=1 if symmetric else 6,
             v0=start,
@@ -152,7 +151,7 @@ def _by_iteration(rounds: Rounds, center: bool) -> float:
             maxiter=1000,
             return_eigenvectors=False,
         )
-    except linalg.ArpackNoConvergence as error:
+    except sparse.linalg.ArpackNoConvergence as error:
         raise RuntimeError(
             f"The spectral gap of this graph of {n} workers was not found: its largest eigenvalues "
             "lie too close together. Measure a smaller graph of the same kind."

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse import csgraph
 
 from decentjax._checks import integer
 from decentjax.topology import _spectrum, _weights
@@ -148,7 +147,7 @@ class Topology:
     @functools.cached_property
     def _components(self) -> np.ndarray:
         union = sum(self._rounds[1:], self._rounds[0].copy())
-        return csgraph.connected_components(union, connection="strong")[1]
+        return scipy.sparse.csgraph.connected_components(union, connection="strong")[1]
 
     @functools.cached_property
     def spectral_gap(self) -> float:

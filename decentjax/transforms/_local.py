@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from decentjax import mixers
-from decentjax._trees import PyTree, cast_like, displacement, new_count, select, widen
-from decentjax.collectives import WORKERS, Axis, AxisName
+from decentjax._trees import PyTree, cast_like, displacement, new_count, on_cpus, select, widen
+from decentjax.collectives import WORKERS, Axis, AxisName, vary_like
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.mixers import Clock, Mixer, Needs, Period, Round, as_mixer, move
 from decentjax.topology import Topology
@@ -92,8 +92,16 @@ class OuterLoop:
     ) -> tuple[PyTree, OuterState]:
         """The updates that take the place of the inner optimizer's `local` ones."""
         start, clock, axis = widen(params), state.clock, round_.axis
+        # A compressed round has large buffers that a branch would copy, and needs no derivative.
+        in_place = not self.mixer.traits.exact
         if state.anchored is not None:
-            anchor = select(state.anchored, state.anchor, start)
+            if in_place and on_cpus():  # A select is a pass over the model on every step.
+                times = 1 - state.anchored.astype(jnp.int32)
+                anchor = jax.lax.fori_loop(
+                    0, times, lambda *_: vary_like(start, state.anchor), state.anchor
+                )
+            else:
+                anchor = select(state.anchored, state.anchor, start)
             state = state._replace(anchor=anchor, anchored=jnp.ones_like(state.anchored))
 
         def merge(number: Any, carry: tuple[PyTree, OuterState]) -> tuple[PyTree, OuterState]:
@@ -118,8 +126,6 @@ class OuterLoop:
             anchor = anchor if self.keeps_anchor else None
             return updates, state._replace(anchor=anchor, optimizer=outer_state, compression=memory)
 
-        # A compressed round has large buffers that a branch would copy, and needs no derivative.
-        in_place = not self.mixer.traits.exact
         carry = (cast_like(local, start), state._replace(clock=None))
         updates, state = self.period.run(
             round_.number, merge, carry, axis, clock, in_place=in_place

@@ -29,6 +29,8 @@ _BUDGET = 1 / 8
 _SHORTEST_PERIOD = 8
 #: If whole second moments would have to wait longer, the means of their rows and columns travel.
 _LONGEST_PERIOD = 64
+#: About the least float32 whose reciprocal is finite.
+_TINY = 2e-38
 
 
 @jax.tree_util.register_dataclass
@@ -184,7 +186,10 @@ def margins_of(moment: jax.Array) -> tuple[jax.Array, ...]:
     """The means of a matrix's rows and of its columns. A vector travels whole."""
     if moment.ndim < 2 or moment.size <= moment.shape[-1] + math.prod(moment.shape[:-1]):
         return (moment,)
-    return tuple(moment.mean(x, wide_dtype(moment)) for x in (-1, tuple(range(moment.ndim - 1))))
+    # A division before the sum is part of its kernel, and one after it would be another.
+    moment, columns = moment.astype(wide_dtype(moment)), moment.shape[-1]
+    rows = moment.size // columns
+    return (moment / columns).sum(-1), (moment / rows).sum(tuple(range(moment.ndim - 1)))
 
 
 def from_margins(margins: tuple[Any, ...], like: Any) -> Any:
@@ -192,5 +197,4 @@ def from_margins(margins: tuple[Any, ...], like: Any) -> Any:
     if len(margins) == 1:
         return margins[0]
     rows, columns = margins
-    overall = columns.mean()
-    return (rows[..., None] * (columns / (overall + (overall == 0)))).astype(like.dtype)
+    return (rows[..., None] * (columns * (1 / (columns.mean() + _TINY)))).astype(like.dtype)

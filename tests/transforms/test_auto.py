@@ -176,7 +176,7 @@ def test_optax_can_set_the_rate_inside():
 def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
     task = Task((jax.ShapeDtypeStruct((4096, 4096), np.float32),), 4)
     links = 8 / np.geomspace(1e11, 1e5, 13)
-    plans = [soonest(task, Costs(1.0, 1e-3, per_byte, 0.1, 0.05)) for per_byte in links]
+    plans = [soonest(task, Costs(1.0, 1e-3, per_byte, 0.05)) for per_byte in links]
     sent = list(map(task.bytes_per_step, plans))
     assert plans[0] == Plan() and plans[-1].every > 8
     assert sent == sorted(sent, reverse=True)
