@@ -1,12 +1,11 @@
 """`dj.auto` against allreduce, at allreduce's rate with nothing tuned, as Markdown tables.
 
-    python -m benchmarks.auto [skewed] [budgets] [headline]
+    python -m benchmarks.auto [skewed] [budgets]
 
 Each figure is over 3 seeds. `benchmarks/language.py` has the rows of the small language model.
 """
 
 import argparse
-import tempfile
 
 import jax
 import numpy as np
@@ -14,11 +13,7 @@ import optax
 
 import decentjax as dj
 from benchmarks import algorithms as fashion
-from benchmarks import transformer
 from benchmarks.speed import timing
-from benchmarks.speed.language import RATE, TARGET
-from benchmarks.speed.racers import CHECK_EVERY
-from decentjax import _language as language
 
 SEEDS, STEPS, BATCH, RANK = 3, 1000, 256, 8
 #: SGD's peak rate is allreduce's best in algorithms.py. The others are common choices.
@@ -117,41 +112,8 @@ def budgets():
     timing.table("Test loss", header(shares), rows)
 
 
-def headline():
-    """The race's model and hosts. Both hosts' own models have to reach the target."""
-    with tempfile.TemporaryDirectory() as folder:
-        transformer.prepare(folder, code_and_prose=True)
-        (code, held_out, weights), (prose, *_) = (transformer.load(folder, i) for i in range(2))
-    model, workers = transformer.jax_model(weights), dj.Workers(2, jax.devices()[:1])
-    whole, rows = 4 * sum(leaf.size for leaf in jax.tree.leaves(model)), []
-
-    def losses(model, rows):
-        return language.token_losses(model, rows).mean(-1)
-
-    def steps_to_target(trainer, seed):
-        state, marks = trainer.init(model), []
-        streams = [transformer.batches(text, [seed, i]) for i, text in enumerate((code, prose))]
-        while len(marks) < 100 and not (marks and marks[-1] <= TARGET):
-            for _ in range(CHECK_EVERY):
-                state, _ = trainer.step(state, np.concatenate(list(map(next, streams))))
-            leaves, structure = jax.tree.leaves(state["params"]), jax.tree.structure(model)
-            hosts = [structure.unflatten([leaf[i] for leaf in leaves]) for i in range(2)]
-            marks.append(max(language.held_out_loss(host, held_out) for host in hosts))
-        steps = CHECK_EVERY * np.array([len(marks), len(marks) - 1])
-        return np.interp(TARGET, marks[:-3:-1], steps) if marks[-1] <= TARGET else np.inf
-
-    for share in (1, 500):
-        tx = dj.auto(transformer.jax_adamw(RATE), bytes_per_step=whole / share)
-        trainer = dj.Trainer(losses, tx, workers=workers)
-        steps = [round(steps_to_target(trainer, seed)) for seed in range(SEEDS)]
-        rows.append(
-            [f"1/{share}", trainer.init(model)["optimizer"].plan, steps, round(np.mean(steps))]
-        )
-    timing.table(f"Steps to a loss of {TARGET}", ["bytes", "plan", "by seed", "mean"], rows)
-
-
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (skewed, budgets, headline)}
+    sections = {section.__name__: section for section in (skewed, budgets)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")
     for name in parser.parse_args().sections or sections:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from decentjax._checks import integer
+from decentjax._trees import on_cpus
 from decentjax.compression._blocks import pad_to
 
 #: With four levels, the small size over the large one. This is best for Gaussian entries.
@@ -90,7 +91,9 @@ def _two_bits(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _refitted(size, fits[0][0], 0.0), _refitted(size, fits[1][0], _SMALL)
 
     first = jnp.minimum(2 * size.mean(-1, keepdims=True), 1), 0 * scale
-    (three, gain_of_three), (four, gain_of_four) = jax.lax.fori_loop(0, 2, refit, (first, first))
+    # A loop compiles sooner, but on accelerators it would hold the sizes of a whole model.
+    fits = jax.lax.fori_loop(0, 2, refit, (first, first), unroll=not on_cpus())
+    (three, gain_of_three), (four, gain_of_four) = fits
     has_four = (gain_of_four > gain_of_three) & (size.min(-1, keepdims=True, initial=1) > 0)
     is_large = size > jnp.where(has_four, four * (1 + _SMALL), three) / 2
     of_three, of_four = jnp.where(is_large, 2 * (x > 0), 1), 2 * (x < 0) + is_large

@@ -22,6 +22,8 @@ _REFUSE, _REFUSE_ANYWAY = 16.0, 1000.0
 _HELD, _BLOWN_UP = 0.1, 0.5
 #: The recent size fades by this a round, down to this share of the peak.
 _FADE, _LEAST_OF_PEAK = 0.95, 1 / 16
+#: A delta of over so many times the usual steps, as after an outage, sets no limit for short ones.
+_LONG = 4
 #: The peak grows at most as this power of the step: as a warm-up may, and a divergence can't.
 _GROWTH = 3
 #: A weight a step of this many times the usual one is in another unit, or wrong.
@@ -37,6 +39,10 @@ class Size(NamedTuple):
     def over(self, steps: int) -> float:
         """The most that so many steps should move. Fewer steps may go as far, so it never falls."""
         return self.norm * max(steps / max(self.steps, 1), 1)
+
+    def shortened(self, steps: int) -> "Size":
+        """The same pace, over at most so many steps."""
+        return self if self.steps <= steps else Size(self.norm * steps / self.steps, steps)
 
 
 class Seen(NamedTuple):
@@ -62,16 +68,18 @@ def judged(
         marker["norm"] = max(marker["norm"], seen[marker["island"]].norm)
     history = usual.get(str(fragment), {"rounds": 0, "step": 0, "recent": (0, 1), "peak": (0, 1)})
     middle = sorted(deltas, key=lambda marker: marker["norm"])[(len(deltas) - 1) // 2]
-    peers = [Size(middle["norm"], middle["steps"])] * (len(deltas) > 1)
     recent, peak = Size(*history["recent"]), Size(*history["peak"])
+    longest = _LONG * max(position.plan["every"], recent.steps)
+    peers = [Size(middle["norm"], middle["steps"])] * (len(deltas) > 1)
     last_step = position.steps[fragment]
     if history["rounds"] >= _HEALTHY:
         _limit_weights(deltas, usual["weight"])
         for marker, factor in zip(deltas, fair_factors(deltas, last_step), strict=True):
             # A delta of few steps, such as a last one, still has all that compression held back.
             steps = max(marker["steps"], position.plan["every"])
-            limits = (max(size.over(steps) for size in (x, *peers)) for x in (recent, peak))
-            marker["accepted"] = _accepted(marker, factor, *limits)
+            usual_norm = max(size.shortened(longest).over(steps) for size in (recent, *peers))
+            peak_norm = max(size.over(steps) for size in (peak, *peers))
+            marker["accepted"] = _accepted(marker, factor, usual_norm, peak_norm)
     if not (counted := [marker for marker in deltas if marker["accepted"]]):
         return verdicts, usual
     factors = np.multiply(fair_factors(counted, last_step), [m["accepted"] for m in counted])
@@ -82,7 +90,7 @@ def judged(
     weight = max(marker["weight"] / max(marker["steps"], 1) for marker in counted)
     usual = usual | {"weight": max(weight, usual.get("weight", 0.0))}
     if middle["accepted"] and middle["norm"]:
-        usual[str(fragment)] = _remembered(history, middle)
+        usual[str(fragment)] = _remembered(history, middle, longest)
     return verdicts, usual
 
 
@@ -120,7 +128,7 @@ def _give_shares(counted: list[Marker], seen: Mapping[str, Seen]) -> None:
                 marker["withheld"] = True
 
 
-def _remembered(history: dict[str, Any], middle: Marker) -> dict[str, Any]:
+def _remembered(history: dict[str, Any], middle: Marker, longest: int) -> dict[str, Any]:
     recent, peak = Size(*history["recent"]), Size(*history["peak"])
     new = Size(middle["norm"] * middle["accepted"], middle["steps"])
     if new.norm > peak.over(new.steps):
@@ -129,5 +137,5 @@ def _remembered(history: dict[str, Any], middle: Marker) -> dict[str, Any]:
         most = np.inf if is_trusted else peak.over(new.steps) * max(growth, 1) ** _GROWTH
         peak = Size(min(new.norm, most), new.steps)
     faded, least = recent._replace(norm=_FADE * recent.norm), _LEAST_OF_PEAK * peak.norm
-    recent = max(new, faded, peak._replace(norm=least))
+    recent = max(new.shortened(longest), faded, peak._replace(norm=least))
     return {"rounds": history["rounds"] + 1, "step": middle["step"], "recent": recent, "peak": peak}

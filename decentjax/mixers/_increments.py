@@ -7,6 +7,7 @@ message of the parameters themselves would zero the model.
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -244,8 +245,9 @@ class GatheredMean(MeanOfIncrements):
             senders = codec.add(wide_zeros(start), messages, lambda x: jnp.sign(abs(x)))
             result = jax.tree.map(lambda a, b, n: a + b / jnp.maximum(n, 1), start, total, senders)
         elif axis.size == 2:  # Decoding both compiles sooner than adding their entries in place.
-            both = (codec.decode_joined(jax.tree.map(lambda x: x[i], messages)) for i in (0, 1))  # noqa: B023
-            result = optax.tree.add_scale(start, 1 / 2, codec.split(optax.tree.add(*both)))
+            both = (jax.tree.map(operator.itemgetter(i), messages) for i in range(2))
+            total = codec.split(optax.tree.add(*map(codec.decode_joined, both)))
+            result = optax.tree.add_scale(start, 1 / 2, total)
         else:
             result = codec.add(start, messages, lambda x: x / axis.size)
         return result, codec.split(lost(pending, codec.decode_joined(message)))

@@ -62,6 +62,16 @@ def outer_step(
     return optax.apply_updates(anchor, step), state
 
 
+def _with_anchor(state: Any, params: PyTree, in_place: bool) -> OuterState:
+    """`state`, anchored at `params` unless it has an anchor."""
+    if in_place and on_cpus():  # There a select is a kernel for each shape, which runs every step.
+        times, params = 1 - state.anchored.astype(jnp.int32), vary_like(params, state.anchor)
+        anchor = jax.lax.fori_loop(0, times, lambda *_: params, state.anchor)
+    else:
+        anchor = select(state.anchored, state.anchor, params)
+    return state._replace(anchor=anchor, anchored=jnp.ones_like(state.anchored))
+
+
 @dataclasses.dataclass(frozen=True)
 class OuterLoop:
     """Now and then, average the parameters, step from the anchor towards that, and go there."""
@@ -95,14 +105,7 @@ class OuterLoop:
         # A compressed round has large buffers that a branch would copy, and needs no derivative.
         in_place = not self.mixer.traits.exact
         if state.anchored is not None:
-            if in_place and on_cpus():  # A select is a pass over the model on every step.
-                times = 1 - state.anchored.astype(jnp.int32)
-                anchor = jax.lax.fori_loop(
-                    0, times, lambda *_: vary_like(start, state.anchor), state.anchor
-                )
-            else:
-                anchor = select(state.anchored, state.anchor, start)
-            state = state._replace(anchor=anchor, anchored=jnp.ones_like(state.anchored))
+            state = _with_anchor(state, start, in_place and not self.period.is_every_step)
 
         def merge(number: Any, carry: tuple[PyTree, OuterState]) -> tuple[PyTree, OuterState]:
             local, state = carry
@@ -117,7 +120,7 @@ class OuterLoop:
             elif not isinstance(self.local_weight, float) or self.local_weight:
                 target = optax.tree.add_scale(anchor, self.local_weight, displacement(anchor, own))
             if self.keeps_unsent:
-                unsent, memory = self.mixer.own_share(memory, round_)  # type: ignore[attr-defined]
+                unsent, memory = self.mixer.own_share(memory, round_)
                 target = optax.tree.add(target, unsent)
             updates = displacement(start, cast_like(target, params))
             updates = (

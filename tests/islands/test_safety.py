@@ -115,11 +115,25 @@ def test_slow_islands_that_reach_the_optimum_in_a_round_do_not_overshoot_it():
     assert sum(without_overshoot(factors, [np.ones(3)] * 8)) == pytest.approx(1)
 
 
-def test_a_fast_islands_short_last_delta_is_not_clipped_to_a_slow_ones_size():
-    def marker(island, steps, norm):
-        fields = {"island": island, "step": 100 + steps, "steps": steps, "weight": steps}
-        return fields | {"norm": norm, "checksum": "x", "figures": {}}
+def marker(island, steps, norm):
+    fields = {"island": island, "step": 100 + steps, "steps": steps, "weight": steps}
+    return fields | {"norm": norm, "checksum": "x", "figures": {}}
 
+
+def test_the_long_delta_of_an_outage_does_not_let_a_diverging_one_in():
+    def judge(usual, steps, norm):
+        position = Position(20, "", 100, 0.0, {}, [100], [0.0], {"every": 10}, usual)
+        seen = {"a": Seen(norm, np.ones(1), {})}
+        (verdict,), usual = judged([marker("a", steps, norm)], seen, position, 0)
+        return verdict["accepted"] * norm, usual
+
+    history = {"rounds": 9, "step": 100, "recent": (1.0, 10), "peak": (1.0, 10)}
+    moved, usual = judge({"weight": 1.0, "0": history}, 900, 20.0)
+    assert moved == 20 == judge(usual, 900, 20.0)[0]
+    assert judge(usual, 10, 10.0)[0] == pytest.approx(2 * 0.95)  # Twice the faded recent size.
+
+
+def test_a_fast_islands_short_last_delta_is_not_clipped_to_a_slow_ones_size():
     history = {"rounds": 9, "step": 100, "recent": (1.0, 1), "peak": (1.0, 1)}
     usual, plan = {"weight": 1.0, "0": history}, {"every": 5}
     position = Position(20, "", 100, 0.0, {}, [100], [0.0], plan, usual)

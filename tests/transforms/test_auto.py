@@ -91,13 +91,24 @@ def test_a_sparse_round_is_the_same_however_it_is_placed(n, runner):
     tx = dj.auto(optax.adam(0.05), bytes_per_step=exact_bytes(n) / 300)
     found, expected = (train(tx, n, 8, x) for x in (runner, "one_device"))
     assert_close(found, expected)
-    assert np.ptp(found[0]["a"][:, -1], axis=0).max() < 1e-6 < np.abs(found[0]["a"][:, -1]).max()
+    last = found[0]["a"][:, -1]  # Two workers differ, by their shares of what they haven't sent.
+    assert (n == 2 or np.ptp(last, axis=0).max() < 1e-6) and np.abs(last).max() > 1e-6
+
+
+def test_two_workers_keep_half_of_what_they_have_not_sent():
+    tx = dj.auto(optax.sgd(0.1), bytes_per_step=exact_bytes(2) / 300, workers=2)
+    plan = tx.init(PARAMS).plan
+    targets = np.random.default_rng(0).normal(size=(2, *SHAPES["a"])).astype("f")
+    progress, compressor = targets * np.float32(1 - 0.9**plan.every), plan.compressor
+    sent = np.array([compressor.decode(compressor.encode(x), x) for x in progress])
+    found = train(tx, 2, plan.every)[0]["a"][:, -1]
+    assert_close(found, sent.mean(0) + (progress - sent) / 2, 1e-5)
 
 
 @pytest.mark.parametrize(
     "plan",
     [
-        Plan(4, one_in=4, gathers=True, local_size=2),
+        Plan(4, one_in=4, gathers=True, local_size=3),
         *(
             pytest.param(plan, marks=pytest.mark.slow)
             for plan in [Plan(local_size=2), Plan(bits=4, local_size=3), Plan(2, 2, local_size=2)]
@@ -128,7 +139,7 @@ def test_a_machines_workers_stay_equal_lose_nothing_and_count_only_what_leaves(p
         assert_close(path[name][0], path[name][plan.local_size - 1])
         # What is still owed is a gradient, or under rounds a step.
         owed = 0 if residual is None else residual[name].mean(0) * (1 if plan.every else -0.1)
-        assert_close(x[5] + owed, -1.2 * grads[name].mean(0))
+        assert_close((x.mean(0) if plan.gathers else x[5]) + owed, -1.2 * grads[name].mean(0))
 
 
 @pytest.mark.parametrize("budget", [0, -5, np.nan, 1e-3])
@@ -182,3 +193,10 @@ def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
     assert sent == sorted(sent, reverse=True)
     assert (links * sent < 0.3).all()  # The link never takes much of a step.
     assert all(plan_for(task, task.least_budget(plan)) == plan for plan in plans)
+
+
+def test_two_machines_wait_for_a_slow_link_before_they_lengthen_the_period():
+    """The costs are those of the race at 1 Mbit/s, where periods of 8 to 16 are the fastest."""
+    task = Task((jax.ShapeDtypeStruct((816, 1024), np.float32),), 2)
+    plan = soonest(task, Costs(0.05, 0.05, 8 / 0.94e6, 0.005))
+    assert plan.one_in == 64 and 8 <= plan.every <= 16

@@ -99,8 +99,8 @@ def mean_over_senders(sent):
 
 
 @two_placements
-@pytest.mark.parametrize("over_senders", [False, True])
-def test_sparse_loco(over_senders, runner):
+@pytest.mark.parametrize(("over_senders", "keep"), [(False, False), (True, False), (False, True)])
+def test_sparse_loco(over_senders, keep, runner):
     z, error = START, 0
 
     def step(x, t):
@@ -112,9 +112,11 @@ def test_sparse_loco(over_senders, runner):
         sent = each(top_quarter, error)
         error = error - sent
         z = z - 0.8 * (mean_over_senders(sent) if over_senders else sent.mean(0))
-        return z
+        kept = keep * error / N
+        error = error - kept
+        return z - kept
 
-    options = {"compressor": C.top_k(0.25), "decay": 0.9, "outer_rate": 0.8}
+    options = {"compressor": C.top_k(0.25), "decay": 0.9, "outer_rate": 0.8, "keep_unsent": keep}
     tx = dj.sparse_loco(SGD, 2, **options, over_senders=over_senders)
     assert_close(ours(tx, 8, runner), iterate(step, START, 8), 1e-12)
 
