@@ -72,7 +72,7 @@ def test_a_large_model_has_more_fragments():
 
 def test_all_islands_change_to_a_plan_for_the_slow_one_at_one_round(url):
     link = Link(url)
-    link.before = lambda *_: time.sleep(0.03)
+    link.before = lambda *_: time.sleep(0.06)
 
     def train(store, name):
         with dj.Island(store, name=name) as island:
