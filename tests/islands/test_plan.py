@@ -72,10 +72,11 @@ def test_a_large_model_has_more_fragments():
 
 def test_all_islands_change_to_a_plan_for_the_slow_one_at_one_round(url):
     link = Link(url)
-    link.before = lambda *_: time.sleep(0.06)
+    link.before = lambda *_: time.sleep(0.03)
 
     def train(store, name):
-        with dj.Island(store, name=name) as island:
+        # Or the fast one might change the plan before the slow one has had a round.
+        with dj.Island(store, name=name, min_islands=2) as island:
             params = [island.join(np.zeros(4096, "f"))]
 
             def step():
