@@ -122,6 +122,8 @@ class Partition(Mixer):
         labels, routes = self._labels(params), []
         for label, mixer in self._used.items():
             part = only(params, labels, label)
+            if label not in labels:
+                continue
             if (own := mixer.routes(part, workers, number)) is None:
                 return None
             paths = frozenset(path for path, _ in jax.tree.leaves_with_path(part))
