@@ -55,10 +55,14 @@ def power_sgd(rank, rate=0.0014):
 #: The peers' settings that were tried, with their steps to the target. `--tune` measures those.
 TRIED = [
     (streaming(20, (0.7, 0.6), 4), 929),
+    (streaming(50, (0.8, 0.5), 16, 0.5, rate=0.0014), 1136),
     (streaming(100, (1.0, 0.5), 38, 0.5), 1482),
+    (streaming(100, (0.8, 0.6), 20, rate=0.001), 1180),
     (streaming(100, (1.0, 0.5), 20, rate=0.0014), 1258),
     (streaming(200, (1.0, 0.5), 20, rate=0.0014), 1299),
     (streaming(400, (1.0, 0.5), 40, rate=0.0014), 1573),
+    (streaming(400, (1.0, 0.6), 40, rate=0.001), 1580),
+    (streaming(400, (1.0, 0.5), 150, 0.5, rate=0.0014), 2581),
     (post_local(40), 1060),
     (post_local(200, rate=0.0014), 1391),
     (power_sgd(8), 1093),
