@@ -83,6 +83,10 @@ class Connections:
 
     ends: frozenset[str]
 
+    @property
+    def span_hosts(self) -> bool:
+        return len({end.split()[0] for end in self.ends if end}) > 1
+
     def after_queued_work(self) -> list[jax.Array]:
         """Arrays that are ready once all is done that this thread has started, awaited or not.
 

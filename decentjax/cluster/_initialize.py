@@ -12,6 +12,7 @@ from decentjax import _checks
 from decentjax.cluster import _child, _environment, _exit, _gloo, _gpus, _launchers
 from decentjax.cluster._address import LOOPBACK, Address
 from decentjax.cluster._launchers import Place
+from decentjax.collectives import expect_one_host
 
 
 def initialize(
@@ -101,6 +102,8 @@ def initialize(
         if not is_on_one_host:
             _gloo.warn_of_loopback_name()
         connections = _gloo.connect(listeners)
+        if not connections.span_hosts:
+            expect_one_host()
     _exit.wait_for_all_at_exit(connections)
 
 

@@ -41,6 +41,7 @@ from decentjax.collectives._mix import (
     sum_over_links,
 )
 from decentjax.collectives._order import precede_branches
+from decentjax.collectives._permute import expect_one_host
 from decentjax.collectives._phases import (
     Fork,
     Phase,

@@ -14,7 +14,7 @@ SIZE = 2**16
 
 @pytest.fixture(autouse=True)
 def several_hosts(monkeypatch):
-    monkeypatch.setattr(_permute, "_spans_processes", lambda: True)
+    monkeypatch.setattr(_permute, "_may_span_hosts", lambda: True)
 
 
 def sums(fn, *arguments):
@@ -50,10 +50,14 @@ def test_mixing_between_hosts_and_its_gradient_match_the_matrix(n):
     assert_allclose(workers.map(both)(x, y), [matrix @ x, matrix.T @ y], atol=1e-6)
 
 
-def test_small_messages_and_jobs_in_one_process_are_sent_plainly(monkeypatch):
+def test_small_messages_and_jobs_on_one_host_are_sent_plainly(monkeypatch):
     def mix():
         return dj.Workers(2, jax.devices()[:2]).map(lambda x: dj.mix(x, dj.topology.ring(2)))
 
     assert not sums(mix(), np.zeros((2, 100), np.float32))
     monkeypatch.undo()
+    assert not sums(mix(), np.zeros((2, SIZE), np.float32))
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)  # As in a job of two processes.
+    assert sums(mix(), np.zeros((2, SIZE), np.float32))
+    monkeypatch.setattr(_permute, "_is_on_one_host", True)
     assert not sums(mix(), np.zeros((2, SIZE), np.float32))
