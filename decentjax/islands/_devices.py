@@ -49,8 +49,10 @@ def blended(leaf: Any, keep: float, shift: np.ndarray) -> jax.Array:
         new = new if is_floating(leaf) else np.round(new)
         # JAX may share the memory of a NumPy array, and a step that donates it would overwrite it.
         new = np.array(np.broadcast_to(new, old.shape), jnp.result_type(leaf))
+    if getattr(leaf, "committed", False):  # This takes a third of the time of `device_put`.
+        return jax.make_array_from_callback(new.shape, leaf.sharding, new.__getitem__)
     with jax.set_mesh(None):
-        return jax.device_put(new, leaf.sharding if getattr(leaf, "committed", False) else None)
+        return jax.device_put(new)
 
 
 def from_first(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:

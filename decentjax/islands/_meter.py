@@ -13,8 +13,8 @@ import numpy as np
 #: A round's requests take about so many times as long as reading a commit.
 _REQUESTS = 5
 #: Where training runs on the CPU too, the rounds' arithmetic gets one part in so many of the time.
-#: Requests and merging cost about twice as much again, so training loses about a tenth.
-_CPU_PARTS = 32
+#: Requests and merging cost about twice as much again, so training loses about an eighth.
+_CPU_PARTS = 24
 #: A transfer tells the link's speed only if it takes this many times a request's latency.
 _LONG = 3
 
@@ -31,6 +31,10 @@ class Median:
     @property
     def value(self) -> float:
         return statistics.median_low(list(self._values) or [0.0])
+
+    @property
+    def least(self) -> float:
+        return min(self._values, default=0.0)
 
     @property
     def is_settled(self) -> bool:
@@ -88,5 +92,6 @@ class Meter:
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = dict(zip(("link", "is_link_full"), self._link(), strict=True))
         if self._arithmetic.is_settled:
-            figures["round_seconds"] = max(self.seconds(0), self._parts * self._cpu.value)
+            # The first rounds, which choose the plan, take twice as long to fault their memory in.
+            figures["round_seconds"] = max(self.seconds(0), self._parts * self._cpu.least)
         return figures

@@ -13,7 +13,7 @@ from decentjax.islands._health import Health
 from decentjax.islands._mailbox import Mailbox, Offer
 from decentjax.islands._outer import Arrays, is_finite, squared_norm
 from decentjax.islands._policy import FOR_STATISTICS, LAST_COMPRESSOR
-from decentjax.islands._progress import Progress, merged
+from decentjax.islands._progress import Progress, merged, pulled_back
 from decentjax.islands._records import Marker
 from decentjax.mixers import Period
 
@@ -68,6 +68,8 @@ class Pace:
         #: For each fragment whose last delta left something out, that delta's marker.
         self._owed: dict[int, Marker] = {}
         self._flights: dict[int, _Flight] = {}
+        #: For each fragment, this island's share of the tokens in its last round.
+        self._shares: dict[int, float] = {}
         self._orders: list[tuple[list[Any], Any]] = []
         self._to_reset: list[int] = []
         self._taken: Any = None
@@ -165,6 +167,7 @@ class Pace:
         keep, self._taken, error = merged(arrival, outer, overlap, weight)
         if outcome is not None:
             self._errors[fragment] = error
+            self._shares[fragment] = outcome.marker["share"] / outcome.marker["accepted"]
             self._note_what_is_owed(fragment, outcome.marker, outcome.unsent is not None)
             for name, (share, others) in outcome.statistics.items():
                 self._orders.append((["mix", name, share], others))
@@ -223,6 +226,8 @@ class Pace:
         fields |= {"compressor": compressor} if compressor else {}
         statistics = {name: x for name, x in statistics.items() if is_finite([x])}
         values = values if progress.weight or "held_back" in fields else []
+        if values and not mailbox.finishing:
+            self._pull_back(fragment, values)
         offer = Offer(values, self._errors.get(fragment), statistics, fields)
         with mailbox.changed:
             if fragment not in mailbox.arrivals:  # Else the round has just closed.
@@ -231,6 +236,17 @@ class Pace:
         self._flights[fragment], self._progress[fragment] = _Flight(step, progress), Progress()
         self._round += 1
         self._due = step + self._gap()
+
+    def _pull_back(self, fragment: int, values: Arrays) -> None:
+        """Move part of the progress from the parameters, and from `values`, to the error."""
+        share, choices = self._shares.get(fragment, 1.0), self._choices
+        if share >= 1 or choices.delay is not None or choices.local_weight is not None:
+            return
+        outer, error = self._mailbox.replica.parts[fragment].params, self._errors.get(fragment)
+        shift, self._errors[fragment] = pulled_back(values, error, outer, share)
+        for i, piece in enumerate(shift):
+            values[i] = values[i] + piece
+        self._orders.append((["merge", fragment, 1.0], shift))
 
     def _has_saved_up(self, fragment: int, steps: int) -> bool:
         """Whether so many steps without a round, as in an outage, pay for a delta with every entry.

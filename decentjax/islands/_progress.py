@@ -7,6 +7,9 @@ from decentjax.islands._mailbox import Arrival, Outcome
 from decentjax.islands._outer import Arrays
 from decentjax.islands._replica import Replica
 
+#: While its delta is under way, an island keeps at least this share of the steps in it.
+_LEAST_KEPT = 0.5
+
 
 @dataclasses.dataclass
 class Progress:
@@ -51,6 +54,27 @@ class Progress:
         self.run_steps += missed
         self.run_weight += (replica.position.weights[fragment] - arrival.weight) * missed / moved
         return min(own, missed) / moved
+
+
+def pulled_back(
+    values: Arrays, error: Arrays | None, outer: Arrays, share: float
+) -> tuple[Arrays, Arrays]:
+    """A shift of the parameters towards the outer ones, and the error, which takes up that shift.
+
+    A merge adds the steps since the offer to the new outer parameters. Made from the island's own
+    values, those steps undo its disagreement with the others, which the merge then undoes again.
+    So islands would swing against each other. Made from the outer parameters, they would repeat the
+    progress that is under way, and all would swing together. Halfway, both kinds of swing fade.
+
+    Only steps are pulled back. The share of the residual that the parameters hold stays there.
+    """
+    pull = 1 - max(share, _LEAST_KEPT)
+    shift = [pull * (z - x) for z, x in zip(outer, values, strict=True)]
+    if error is None:
+        return shift, [-piece for piece in shift]
+    for piece, rest in zip(shift, error, strict=True):
+        piece += pull * share / (1 - share) * rest
+    return shift, [rest - piece for rest, piece in zip(error, shift, strict=True)]
 
 
 def merged(
