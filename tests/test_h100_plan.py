@@ -17,8 +17,6 @@ ROOT = Path(__file__).parents[1]
 MANUAL = (ROOT / "docs/performance.md").read_text()
 SECTION = MANUAL.partition("## The compiler's plan")[2].partition("\n## ")[0]
 ROWS = {row[0]: row[1:] for row in re.findall(r"\| (.+) \| \d \| ([\d.]+) \| (.+) \|", SECTION)}
-#: A row takes a minute to compile. These have a phase, a tracker and a compressor between them.
-HELD = ["ring, adapt with combine", "gradient tracking", "auto, 1/100 of the bytes"]
 
 
 def test_the_manual_has_every_rule():
@@ -28,7 +26,7 @@ def test_the_manual_has_every_rule():
 @pytest.mark.slow
 @pytest.mark.skipif(not h100.PLUGIN.exists(), reason="needs the plug-in that `make plan` installs")
 @pytest.mark.skipif(f"JAX {jax.__version__}" not in MANUAL, reason="the table is of another JAX")
-@pytest.mark.parametrize("name", HELD)
+@pytest.mark.parametrize("name", ROWS)
 def test_no_plan_is_worse_than_the_manual_says(name):
     command = [sys.executable, "-m", "benchmarks.h100", "--json", name]
     environment = {key: value for key, value in os.environ.items() if key not in QUICK_COMPILER}

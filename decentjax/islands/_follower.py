@@ -7,6 +7,7 @@ from typing import Any
 
 from decentjax.islands import _snapshots as snapshots
 from decentjax.islands._ballot import Ballot, logger
+from decentjax.islands._keeper import claimed
 from decentjax.islands._log import Entry, Listing, Log
 from decentjax.islands._mailbox import Mailbox
 from decentjax.islands._meter import Meter
@@ -137,8 +138,7 @@ class Follower:
         overdue = waited - 3 * self._grace(*self._replica.position.members.values())
         lost = {self._island, *(entry.island for entry in listing.of("want"))}
         others = {entry.island for entry in listing.members().values() if entry.kind == "alive"}
-        is_coming = any(claim.island in listing.live() for claim in listing.of("claim"))
-        return is_coming or overdue < (_SLOW_HELP if others - lost else 0)
+        return bool(claimed(listing)) or overdue < (_SLOW_HELP if others - lost else 0)
 
     def _apply(self, commit: dict[str, Any]) -> None:
         old, mailbox = self._replica, self._mailbox

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from decentjax.islands._outer import Fragment, size_of
+from decentjax._trees import nbytes
+from decentjax.islands._outer import Fragment
 from decentjax.islands._outer_settings import is_same_outer, outer_of, response
 from decentjax.islands._records import COMMIT, FORMAT, POSITION, checked
 from decentjax.islands._store import DamageError
@@ -65,7 +66,7 @@ def _inferred_sgd(leaves: list[Any], cut: Cut, outer: dict[str, Any]) -> list[An
         rate, kept = (float(f"{x:.{digits}g}") for x in exact)
         for arguments in (list[Any](), [rate, kept or None, nesterov]):
             fragments = Fragment.all(like, cut, outer_of(arguments))
-            sizes = [size_of(fragment.state_likes) for fragment in fragments]
+            sizes = [nbytes(fragment.state_likes) for fragment in fragments]
             if is_same_outer(outer, {"response": response(fragments), "state_bytes": sizes}):
                 return arguments
     return None

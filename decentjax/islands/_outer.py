@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from decentjax._trees import PyTree
+from decentjax._trees import PyTree, nbytes
 from decentjax.compression import Compressor
 from decentjax.islands._by_rows import BY_ROWS, RowCoder
 from decentjax.islands._compressors import coders_for, compressor_named, name_of_compressor
@@ -23,10 +23,6 @@ from decentjax.mixers import Cut
 from decentjax.transforms import outer_step
 
 Arrays: TypeAlias = list[np.ndarray]
-
-
-def size_of(likes: Iterable[Any]) -> int:
-    return sum(math.prod(like.shape) * like.dtype.itemsize for like in likes)
 
 
 def as_bytes(array: np.ndarray) -> Any:
@@ -153,7 +149,7 @@ class Fragment:
                 coder.compile()
 
     def delta_bytes(self, name: str) -> int:
-        return size_of(like for coder in self._coders(name) for like in coder.payload)
+        return nbytes([coder.payload for coder in self._coders(name)])
 
     def start(self, params: Arrays) -> Part:
         with self.on_host():

@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from jax.extend.core import Literal
 
+from decentjax._trees import nbytes
 from decentjax.islands._compressors import EXACT
-from decentjax.islands._outer import Fragment, size_of
+from decentjax.islands._outer import Fragment
 
 
 def describe_outer(fragments: list[Fragment]) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def describe_outer(fragments: list[Fragment]) -> dict[str, Any]:
     return {
         "sgd": _as_sgd(fragments),
         "response": response(fragments),
-        "state_bytes": [size_of(fragment.state_likes) for fragment in fragments],
+        "state_bytes": [nbytes(fragment.state_likes) for fragment in fragments],
     }
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from decentjax._trees import nbytes
 from decentjax.islands._guard import Seen
 from decentjax.islands._log import Log
-from decentjax.islands._outer import Fragment, Part, size_of, squared_norm, state_checksum
+from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum
 from decentjax.islands._records import Marker, Position
 from decentjax.islands._store import DamageError
 
@@ -53,7 +54,7 @@ class Replica:
 
     @property
     def state_bytes(self) -> int:
-        return sum(size_of(fragment.state_likes) for fragment in self.fragments)
+        return sum(nbytes(fragment.state_likes) for fragment in self.fragments)
 
     @property
     def message_bytes(self) -> float:

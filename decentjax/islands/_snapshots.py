@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from decentjax._trees import nbytes
 from decentjax.islands._log import Entry, Log
 from decentjax.islands._meter import Meter
-from decentjax.islands._outer import Part, as_bytes, size_of, unpack
+from decentjax.islands._outer import Part, as_bytes, unpack
 from decentjax.islands._records import Position
 from decentjax.islands._replica import Replica
 from decentjax.islands._store import DamageError
@@ -59,7 +60,7 @@ def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Re
     stream, parts = _Stream(download()), []
     for fragment, size in zip(like.fragments, sizes, strict=True):
         arrays = [stream.take(leaf) for leaf in fragment.state_likes]
-        stream.read(size - size_of(fragment.state_likes))
+        stream.read(size - nbytes(fragment.state_likes))
         parts.append(Part.of(arrays[: len(fragment.leaves)], arrays[len(fragment.leaves) :]))
     vectors = {name: stream.take(np.empty(length, "f4")) for name, length in lengths.items()}
     position = Position(*(record["position"][field] for field in Position._fields))
@@ -80,4 +81,4 @@ class _Stream:
         return data
 
     def take(self, like: Any) -> np.ndarray:
-        return unpack(self.read(size_of([like])), [like])[0]
+        return unpack(self.read(nbytes(like)), [like])[0]

@@ -121,9 +121,9 @@ class Partition(Mixer):
     def routes(self, params: PyTree, workers: int, number: Any) -> list[Route] | None:
         labels, routes = self._labels(params), []
         for label, mixer in self._used.items():
-            part = only(params, labels, label)
             if label not in labels:
                 continue
+            part = only(params, labels, label)
             if (own := mixer.routes(part, workers, number)) is None:
                 return None
             paths = frozenset(path for path, _ in jax.tree.leaves_with_path(part))

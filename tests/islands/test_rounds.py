@@ -1,6 +1,7 @@
 """What a round computes."""
 
 import functools
+import threading
 import time
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 
 import decentjax as dj
 from decentjax.islands import _keeper, _pace, status
+from decentjax.islands._progress import pulled_back
 from decentjax.islands._run import AUTO
 from tests.islands.helpers import PLAIN, Link, Walker, counted, lockstep, together, until
 
@@ -69,6 +71,32 @@ def test_steps_are_weighed_and_those_made_meanwhile_are_kept(url):
         pooled = 4 * (12 * 3 + 8 * 1) / 20
         assert (a.reach(1).value, b.reach(1).value) == pytest.approx((pooled + 6, pooled))
         assert counted(url, 0) == {"a": 12, "b": 8}
+
+
+def test_islands_that_merge_a_period_late_do_not_swing_against_each_other(url):
+    """Each step ends at the island's own optimum, 1 or -1, and each round lands a step later."""
+    links, uploads, found = [Link(url), Link(url)], threading.Semaphore(0), []
+    with Walker(links[0], "a", every=1) as a, Walker(links[1], "b", every=1) as b:
+        for link in links:
+            link.before = lambda verb, key: verb == "put" and "delta" in key and uploads.acquire()
+        optima = (a, 1.0), (b, -1.0)
+        for round_ in range(7):
+            ends = [x.island.step({"w": np.full(3, end)})["w"][0] for x, end in optima]
+            uploads.release(2)
+            until(lambda: a.replica.round > round_ < b.replica.round)  # noqa: B023
+            found.append(counted(url, round_, "norm")["a"] / np.sqrt(3))
+    # The next delta is 1 less half of this one. Without the pull they would be 1, 0, 1, 0, ...
+    assert found == pytest.approx([1, 0, 1, 1 / 2, 3 / 4, 5 / 8, 11 / 16])
+    assert ends == pytest.approx([11 / 32, -11 / 32])
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.0, 0.5), (0.125, 0.5), (0.5, 0.5), (0.9, 0.9)])
+def test_a_pull_moves_only_steps_and_loses_nothing(share, kept):
+    outer, steps, unsent = np.random.default_rng(0).normal(size=(3, 5))
+    values = outer + steps + share * unsent
+    (shift,), (error,) = pulled_back([values], [(1 - share) * unsent], [outer], share)
+    np.testing.assert_allclose(values + shift, outer + kept * steps + share * unsent)
+    np.testing.assert_allclose(values + shift + error, outer + steps + unsent)
 
 
 @pytest.mark.parametrize("rounds", [2, 12])  # To replay, and so many that they are deleted.

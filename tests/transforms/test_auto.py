@@ -196,7 +196,7 @@ def test_a_slower_link_gets_fewer_bytes_and_a_fast_one_the_exact_mean():
 
 
 def test_two_machines_wait_for_a_slow_link_before_they_lengthen_the_period():
-    """The costs are those of the race at 1 Mbit/s, where periods of 8 to 16 are the fastest."""
+    """The costs are those of the race at 1 Mbit/s. docs/auto.md has the loss of longer periods."""
     task = Task((jax.ShapeDtypeStruct((816, 1024), np.float32),), 2)
     plan = soonest(task, Costs(0.05, 0.05, 8 / 0.94e6, 0.005))
     assert plan.one_in == 64 and 8 <= plan.every <= 16
