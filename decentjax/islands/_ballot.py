@@ -60,7 +60,8 @@ class Ballot:
             with self.meter.transfer("up", len(data := self.data[own["checksum"]])):
                 self.log.write_data(round_, f"delta.{self.island}", data)
         self._may_count = True
-        self.log.write(Entry("marker", round_, self.island), **own)
+        with self.meter.request("up"):
+            self.log.write(Entry("marker", round_, self.island), **own)
         self.sent_at = self.waits_since = time.monotonic()
 
     def _prepare(self, offer: Offer, seconds: float) -> None:

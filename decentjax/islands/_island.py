@@ -49,7 +49,8 @@ class Island:
       delay: merge each round exactly so many steps after it left, and wait if need be. The plan
         then never changes. By default a round is merged when it arrives.
       local_weight: merge by `x = local_weight x + (1 - local_weight) z`, as `streaming_diloco`
-        does. By default `x = z + (x - x_sent)`, which keeps the steps made meanwhile.
+        does. By default `x = z + (x - x_sent)`, which keeps the steps made meanwhile. Unless this
+        or `delay` is given, an island also goes up to halfway back to z when its delta leaves.
 
     Attributes:
       steps: the run's step, for schedules and for when to end. It counts this island's steps, and

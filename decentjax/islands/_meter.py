@@ -17,6 +17,8 @@ _REQUESTS = 5
 _CPU_PARTS = 24
 #: A transfer tells the link's speed only if it takes this many times a request's latency.
 _LONG = 3
+#: With fewer bytes it is about as large as those requests, so it was the store that was slow.
+_LARGE = 4096
 
 
 class Median:
@@ -46,25 +48,27 @@ class Meter:
         #: In seconds: a small request; a round's arithmetic, and the CPU time of that.
         self.latency, self._arithmetic, self._cpu = Median(), Median(), Median()
         self._computed = np.zeros(2)
+        #: A bucket may take several times as long over a write as over a read.
+        self._latencies = {"up": Median(), "down": self.latency}
         #: For each direction, in bytes a second; and whether the link was what limited that.
         self._links = {way: (Median(), Median()) for way in ("up", "down")}
         self._parts = _CPU_PARTS if jax.default_backend() == "cpu" else 1
 
     @contextlib.contextmanager
-    def request(self) -> Iterator[None]:
+    def request(self, way: str = "down") -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.latency.add(time.monotonic() - began)
+        self._latencies[way].add(time.monotonic() - began)
 
     @contextlib.contextmanager
     def transfer(self, way: str, size: int) -> Iterator[None]:
         began = time.monotonic()
         yield
-        seconds, latency = time.monotonic() - began, self.latency.value
+        seconds, latency = time.monotonic() - began, self._latencies[way].value
         if size and latency:
             speed, is_full = self._links[way]
             speed.add(size / max(seconds - latency, seconds / _LONG, 1e-9))
-            is_full.add(seconds > _LONG * latency)
+            is_full.add(seconds > _LONG * latency and size >= _LARGE)
 
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:

@@ -1,13 +1,14 @@
 """The plan that a run takes with no settings."""
 
 import time
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import decentjax as dj
-from decentjax.islands import status
+from decentjax.islands import _meter, status
 from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._compressors import name_of_compressor
 from decentjax.islands._outer import Fragment
@@ -64,6 +65,26 @@ def test_the_plan_changes_rarely():
         plan, changes = new, changes + (new != plan)
     assert 1 <= changes <= 3
     assert policy.next_plan(plan, 505, [island(1, 200)])["every"] == 200
+
+
+@pytest.mark.parametrize(
+    ("write", "size", "upload", "link"),
+    [(0.1, 20_000, 0.11, None), (0.01, 1000, 0.1, None), (0.1, 20_000, 0.5, 50_000)],
+    ids=["slow writes", "a hiccup on a small delta", "a slow link"],
+)
+def test_a_slow_store_is_not_taken_for_a_slow_link(monkeypatch, write, size, upload, link):
+    clock = types.SimpleNamespace(monotonic=lambda: clock.now, now=0.0)
+    monkeypatch.setattr(_meter, "time", clock)
+    meter = _meter.Meter()
+    for _ in range(3):
+        with meter.transfer("up", size):
+            clock.now += upload
+        with meter.request("up"):
+            clock.now += write
+        with meter.request("down"):
+            clock.now += 0.01
+    figures = meter.figures()
+    assert (figures["link"] if figures["is_link_full"] else None) == pytest.approx(link)
 
 
 def test_a_large_model_has_more_fragments():

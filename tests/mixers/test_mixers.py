@@ -252,6 +252,14 @@ def test_partition_keeps_a_leaf_local_under_tracking_and_sends_none_of_it():
     assert sent[0] == 2 * 64 * 2 * 7 / 8
 
 
+def test_partition_refuses_adam_only_for_a_mixer_that_has_leaves():
+    mixers, adam = {0: M.mean(), 1: M.clipped(T.ring(N), 1.0)}, optax.adam(0.1)
+    state = dj.neighbor_average(M.partition(mixers, 0), adam).init(X)
+    assert optax.tree.get(state, "nu").shape == X.shape
+    with pytest.raises(ValueError, match="shares the optimizer's second moments"):
+        dj.neighbor_average(M.partition(mixers, 1), adam).init(X)
+
+
 def test_neighbors_mask_the_padding():
     graph = T.one_peer(T.star(4))
     found = run(lambda x: [dj.neighbors(graph, step) for step in range(2)], X[:4])
