@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 SOURCE = """
 import json, pathlib, sys
 import jax, numpy as np, optax, decentjax as dj
+from jax.experimental.multihost_utils import sync_global_devices
 
 jax.config.update("jax_num_cpu_devices", 2)
 coordinator, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -39,6 +40,7 @@ for name, steps in [("measured", 8), ("resumed", 16)]:
     seen[name] = fit(None, steps, checkpoint_dir=folder).snapshot.manifest["plans"][0]["plan"]
 
 trainer = dj.Trainer(losses, optax.chain(optax.clip(1.0), dj.auto(optax.adam(3e-3))))
+sync_global_devices("sent")  # Or the last fit's bytes may still be in this host's queue.
 before = sent()
 state = trainer.init(start)
 counted.append(sent() - before)

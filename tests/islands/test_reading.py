@@ -3,9 +3,9 @@
 import json
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -110,8 +110,8 @@ def test_status_does_not_depend_on_the_readers_clock(url, monkeypatch, offset):
 
 def test_status_watches_until_it_is_interrupted(url, monkeypatch, capsys):
     Walker(url, "a").finish()
-    pauses = iter([None, None])
-    monkeypatch.setattr(time, "sleep", lambda _: next(pauses, 0) == 0 and signal.raise_signal(2))
+    # Not a real SIGINT, which a job in a shell's background ignores.
+    monkeypatch.setattr(time, "sleep", mock.Mock(side_effect=[None, None, KeyboardInterrupt]))
     assert main(["status", url, "--watch", "--json"]) == 0
     assert [json.loads(x)["round"] for x in capsys.readouterr().out.splitlines()] == [0, 0, 0]
 
