@@ -103,11 +103,11 @@ def check_sparse_rounds():
             return (carry[0] + updates, state), None
 
         (x, state), _ = jax.lax.scan(step, (0 * grads, tx.init(grads)), length=16)
-        return x, optax.tree.get(state, "residual")
+        return x, optax.tree.get(state, "anchor"), optax.tree.get(state, "residual")
 
-    x, owed = dj.Workers(2, jax.local_devices()[:1]).map(run)(grads := RUNS.reshape(2, -1))
-    assert 0 < np.count_nonzero(x[0]) < x[0].size / 2
-    assert_allclose(x[0] + owed.mean(0), -16 * grads.mean(0), atol=1e-3)
+    x, sent, owed = dj.Workers(2, jax.local_devices()[:1]).map(run)(grads := RUNS.reshape(2, -1))
+    assert 0 < np.count_nonzero(sent[0]) < sent[0].size / 2
+    assert_allclose(x.mean(0) + owed.mean(0), -16 * grads.mean(0), atol=1e-3)
 
 
 def check_random_k():

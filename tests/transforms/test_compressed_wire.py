@@ -121,11 +121,16 @@ def test_a_step_that_does_not_communicate_runs_no_collective(name, placement):
     run, *arguments = compiled(PERIODIC[name], placement)
     text = run.lower(*arguments).compile().as_text()
     entry = text[text.index("\nENTRY") :]
+
+    def bodies(names):
+        return "".join(re.search(rf"(?ms)^{re.escape(x)} .*?^\}}", text)[0] for x in names)
+
+    entry += bodies(re.findall(r" call\(.*to_apply=(%[\w.-]+)", entry))  # Small loops, on JAX 0.12.
     # What runs on an idle step: the first branch, or the condition of a loop that makes no trip.
     gate = r"condition=" if name == "local_sgd" else r"branch_computations=\{"
     idle = re.findall(gate + r"(%[\w.-]+)", entry)
     assert len(idle) == 1 + (name == "local_sgd")  # A second loop takes the first anchor.
-    branch = "".join(re.search(rf"(?ms)^{re.escape(x)} .*?^\}}", text)[0] for x in idle)
+    branch = bodies(idle)
     collective = r" (all-[\w-]+|collective-permute|reduce-scatter)\("
     assert not re.search(collective, entry + branch)
     assert not re.search(r" (conditional|while|call)\(", branch)
