@@ -33,6 +33,11 @@ class Outcome(NamedTuple):
     #: For each vector of statistics, the island's share of the mean, and the rest of the mean.
     statistics: dict[str, tuple[float, np.ndarray]]
 
+    @property
+    def share(self) -> float:
+        """The island's share of the round's tokens, as if its delta hadn't been clipped."""
+        return self.marker["share"] / self.marker["accepted"]
+
 
 class Arrival(NamedTuple):
     """A fragment as training last merged it. The mailbox's replica has moved on since."""

@@ -166,8 +166,7 @@ class Pace:
         outer, weight = replica.parts[fragment].params, self._choices.local_weight
         keep, self._taken, error = merged(arrival, outer, overlap, weight)
         if outcome is not None:
-            self._errors[fragment] = error
-            self._shares[fragment] = outcome.marker["share"] / outcome.marker["accepted"]
+            self._errors[fragment], self._shares[fragment] = error, outcome.share
             self._note_what_is_owed(fragment, outcome.marker, outcome.unsent is not None)
             for name, (share, others) in outcome.statistics.items():
                 self._orders.append((["mix", name, share], others))

@@ -99,7 +99,7 @@ def _keep_own_share(outcome: Outcome, shift: Arrays) -> Arrays | None:
 
     A lone island thus trains as it would without a run. The rest is the error that is fed back.
     """
-    share, unsent = outcome.marker["share"] / outcome.marker["accepted"], outcome.unsent or []
+    share, unsent = outcome.share, outcome.unsent or []
     for i in range(len(unsent)):
         shift[i] += share * unsent[i]
         unsent[i] *= 1 - share
