@@ -19,6 +19,9 @@ KEYS = {"accessKey": "tester", "secretKey": "only-for-this-test"}
 PORT = 8333
 #: For so many seconds after its start, the server holds writes back.
 WARM_UP = 16
+#: With the master's default gRPC port, each part is redirected to the master that it has reached.
+#: Its two connections then race, and in some starts the server keeps a core busy for good.
+_PORTS = ("master.port", "master.port.grpc", "filer.port", "volume.port", "s3.port.grpc")
 
 
 def environment(address="127.0.0.1", port=PORT):
@@ -55,11 +58,12 @@ class Server:
         (folder / "identities.json").write_text(json.dumps({"identities": [identity]}))
         # Its parts talk through sockets in /tmp that are named by their ports. With the usual
         # ports, servers in different namespaces would reach each other.
-        first = 10_000 + 4 * secrets.randbelow(2000)
-        self.ports = {part: first + i for i, part in enumerate(("master", "filer", "volume"))}
+        first = 10_000 + len(_PORTS) * secrets.randbelow(2000)
+        self.ports = {name: first + i for i, name in enumerate(_PORTS)}
         self.start()
-        shell = [*prefix, "weed", "shell"]
-        shell += [f"-{part}={address}:{self.ports[part]}" for part in ("master", "filer")]
+        master, grpc, filer, *_ = self.ports.values()
+        shell = [*prefix, "weed", "shell", f"-master={address}:{master}.{grpc}"]
+        shell += [f"-filer={address}:{filer}"]
         command = b"s3.bucket.create -name runs\n"
         subprocess.run(shell, input=command, check=True, capture_output=True)
 
@@ -68,8 +72,7 @@ class Server:
         options = [f"-ip={self.address}", f"-ip.bind={self.address}", "-master.telemetry=false"]
         options += ["-master.volumeSizeLimitMB=512", "-volume.max=64", "-volume.minFreeSpace=0"]
         options += ["-s3", f"-s3.config={folder}/identities.json", f"-dir={folder}"]
-        options += [f"-{part}.port={port}" for part, port in self.ports.items()]
-        options += [f"-s3.port.grpc={self.ports['master'] + 3}"]
+        options += [f"-{name}={port}" for name, port in self.ports.items()]
         with log.open("w") as file:
             command = [*self.prefix, "weed", "server", *options]
             self.process = subprocess.Popen(command, cwd=folder, stderr=file)
