@@ -233,7 +233,7 @@ class Island:
         self._require_joined(state)
         if (rounds := self._rounds) is not None:
             rounds.mailbox.finishing = True
-        model = Model(*self._send_and_merge(tree, state))
+        model = self._checked(*self._send_and_merge(tree, state))
         on_first(lambda: self._pace.catch_up())
         on_first(lambda: self._leave(kind))
         self.bytes_sent, self._joined = on_first(lambda: self.store.sent), False
@@ -314,6 +314,7 @@ class Island:
         model = Model(tree, state)
         if model.params.structure != self._structure or model.likes != self._likes:
             raise ValueError("params must have the structure and shapes that it had in join.")
+        self._statistics = self._statistics.fitted_to(model)
         return model
 
     def _require_joined(self, state: PyTree) -> None:

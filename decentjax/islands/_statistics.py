@@ -37,6 +37,7 @@ class Statistics:
     """The layout of a model's vectors. All processes make the same calls."""
 
     def __init__(self, model: Model) -> None:
+        self._structures = model.model_state.structure, model.optimizer.structure
         places, leaves = model.model_state.floating, model.model_state.all
         shapes = [[model.like_of(leaves[i]).shape] for i in places]
         self._vectors = {MODEL_STATE: _Vector(MODEL_STATE, places, shapes)}
@@ -50,6 +51,15 @@ class Statistics:
         name = f"moments-{checksum(repr(layout).encode())[:8]}"
         self._vectors[name] = _Vector("optimizer", places, shapes)
         self._vectors = {name: vector for name, vector in self._vectors.items() if vector.size}
+
+    def fitted_to(self, model: Model) -> "Statistics":
+        """The same vectors, whose leaves may have moved, as when `auto` has chosen its plan."""
+        if (model.model_state.structure, model.optimizer.structure) == self._structures:
+            return self
+        new = Statistics(model)
+        if (new.names, new.bytes) != (self.names, self.bytes):
+            raise ValueError("The state must be of the same optimizer and model as in join.")
+        return new
 
     @property
     def names(self) -> list[str]:

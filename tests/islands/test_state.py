@@ -13,6 +13,8 @@ from safetensors.numpy import load_file
 
 import decentjax as dj
 from decentjax.cli import main
+from decentjax.transforms import Plan
+from decentjax.workers import zeros_for
 from tests.islands.helpers import PLAIN, Walker, together
 
 SGD, ONES = dj.allreduce(optax.sgd(1.0)), np.ones(16, "f")
@@ -185,3 +187,34 @@ def test_a_resumed_island_keeps_its_order_of_data(url, tmp_path):
 
     train(5)
     assert train(10).params.tolist() == [1] * 40
+
+
+def test_moments_are_shared_after_auto_has_measured_and_so_changed_its_state(url):
+    """On several hosts, a `Trainer`'s first step does that, and it comes after `join`."""
+    start, plan = {"a": np.ones(4, "f"), "b": np.ones(4, "f")}, Plan(every=2, bits=4, gathers=True)
+
+    def losses(w, x):
+        return x * (w["a"].sum() + 10 * w["b"].sum())
+
+    def run(x):
+        trainer = dj.Trainer(losses, dj.auto(optax.adam(1e-3, b2=0.5)), workers=2)
+        with dj.Island(url, every=4, delay=0, min_islands=2, **PLAIN) as island:
+            state = island.join(trainer.init(start))
+            zeros = functools.partial(zeros_for, trainer.workers, params=state["params"])
+            state["optimizer"] = state["optimizer"].with_plan(plan, zeros)
+            for _ in range(4):
+                state = island.step(trainer.step(state, np.full(2, x, "f"))[0])
+        return state["optimizer"].state.optimizer[0]
+
+    for x, adam in zip((1, 3), together(lambda: run(1), lambda: run(3)), strict=True):
+        for name, scale in {"a": 1, "b": 10}.items():
+            np.testing.assert_allclose(adam.nu[name], 5 * scale**2 * (1 - 0.5**4), 1e-5)
+            np.testing.assert_allclose(adam.mu[name], x * scale * (1 - 0.9**4), 1e-5)
+
+
+def test_the_state_of_another_optimizer_is_refused(url):
+    start = jnp.ones(3)
+    with dj.Island(url, every=1, **PLAIN) as island:
+        params, _ = island.join(start, state=optax.adam(1.0).init(start))
+        with pytest.raises(ValueError, match="same optimizer"):
+            island.step(params, state=optax.sgd(1.0, 0.9).init(start))
