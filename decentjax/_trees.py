@@ -1,7 +1,7 @@
 """Types and dtype rules for pytrees that every package shares."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -24,8 +24,13 @@ class Together(tuple[PyTree, ...]):
 jax.tree_util.register_pytree_node(Together, lambda x: (x, None), lambda _, parts: Together(parts))
 
 
+def dtype_of(leaf: Any) -> Any:
+    """The dtype that JAX gives `leaf`. `result_type` is slow, and this is asked of every leaf."""
+    return leaf.dtype if isinstance(leaf, jax.Array) else jnp.result_type(leaf)
+
+
 def is_floating(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+    return jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
 def is_key(leaf: Any) -> bool:
@@ -34,7 +39,7 @@ def is_key(leaf: Any) -> bool:
 
 def wide_dtype(leaf: Any) -> Any:
     """The dtype that sums of `leaf` accumulate in: its own, but at least float32."""
-    dtype = jnp.result_type(leaf)
+    dtype = dtype_of(leaf)
     return dtype if is_floating(leaf) and dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
@@ -148,12 +153,11 @@ def lists_to_arrays(tree: PyTree) -> PyTree:
     )
 
 
-def nodes(tree: PyTree) -> Iterator[Any]:
+def nodes(tree: PyTree) -> list[Any]:
     """`tree` and everything in it, parents first."""
-    yield tree
-    for child in jax.tree.leaves(tree, is_leaf=lambda node: node is not tree):
-        if child is not tree:
-            yield from nodes(child)
+    found: list[Any] = []
+    jax.tree.leaves(tree, is_leaf=lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
+    return found
 
 
 def declared(state: PyTree, attribute: str) -> list[Any]:

@@ -207,11 +207,8 @@ class Ballot:
         compressor, accepted = fragment.compressor(marker["compressor"]), marker["accepted"]
         if compressor is None or compressor.expands:  # Sending its error later would diverge.
             return [(1 - accepted) * x for x in progress] if 0 < accepted < 1 else None
-        with fragment.on_host():
-            sent = fragment.decode(marker["compressor"], self.data[marker["checksum"]])
-            for i, piece in enumerate(sent):
-                progress[i] -= accepted * piece
-        return progress
+        data = self.data[marker["checksum"]]
+        return fragment.added(progress, -accepted, marker["compressor"], data)
 
 
 def _norm(arrays: Arrays) -> float:

@@ -97,6 +97,11 @@ class Coder:
         self.encode, self.decode = jax.jit(encode), jax.jit(decode)
         self.payload, tree = jax.tree.flatten(self.encode.eval_shape(list(likes), np.uint32(0), 0))
 
+    def add(self, flat: Sequence[np.ndarray], payload: list[np.ndarray], factor: float) -> None:
+        """Add `factor` times the decoded payload to the flattened leaves."""
+        for total, leaf in zip(flat, self.decode(payload), strict=True):
+            total += factor * np.asarray(leaf).reshape(-1)
+
     def compile(self) -> None:
         if not self._is_compiled:
             payload = self.encode(

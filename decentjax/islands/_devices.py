@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from decentjax._trees import is_floating, wide_dtype
+from decentjax._trees import dtype_of, is_floating, wide_dtype
 from decentjax.mixers import replace_rows, rows_of
 
 #: Large odd numbers, to hash an entry's place with.
@@ -48,11 +48,12 @@ def blended(leaf: Any, keep: float, shift: np.ndarray) -> jax.Array:
         new = shift + (old if keep == 1 else shift.dtype.type(keep) * old) if keep else shift
         new = new if is_floating(leaf) else np.round(new)
         # JAX may share the memory of a NumPy array, and a step that donates it would overwrite it.
-        new = np.array(np.broadcast_to(new, old.shape), jnp.result_type(leaf))
+        whole = np.empty(old.shape, dtype_of(leaf))
+        whole[...] = new
     if getattr(leaf, "committed", False):  # This takes a third of the time of `device_put`.
-        return jax.make_array_from_callback(new.shape, leaf.sharding, new.__getitem__)
+        return jax.make_array_from_callback(whole.shape, leaf.sharding, whole.__getitem__)
     with jax.set_mesh(None):
-        return jax.device_put(new)
+        return jax.device_put(whole)
 
 
 def from_first(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:

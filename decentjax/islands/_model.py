@@ -1,13 +1,14 @@
 """What is passed to an island, as leaves that it reads and changes."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decentjax._trees import PyTree, declared, is_key, lists_to_arrays, nodes, wide_dtype
+from decentjax._trees import PyTree, declared, is_key, lists_to_arrays, wide_dtype
 from decentjax.checkpoint import Keys, walk
 from decentjax.islands import _devices as devices
 from decentjax.islands._outer import Arrays
@@ -25,11 +26,17 @@ class Leaves:
     def __init__(self, tree: PyTree) -> None:
         self.structure: Any
         self.all, self.structure = jax.tree.flatten(tree)
-        self.floating = [i for i, leaf in enumerate(self.all) if _is_floating(leaf)]
+        self._given, self._given_leaves = tree, list(self.all)
+
+    @functools.cached_property
+    def floating(self) -> list[int]:
+        return [i for i, leaf in enumerate(self.all) if _is_floating(leaf)]
 
     @property
     def tree(self) -> PyTree:
-        return jax.tree.unflatten(self.structure, self.all)
+        """A model's own pytree may be slow to rebuild, so an unchanged one is not."""
+        is_unchanged = all(map(operator.is_, self.all, self._given_leaves))
+        return self._given if is_unchanged else jax.tree.unflatten(self.structure, self.all)
 
     @functools.cached_property
     def paths(self) -> list[Keys]:
@@ -52,8 +59,8 @@ class Model:
         self._tree, self.is_stacked = tree, is_trainer_state(tree)
         if self.is_stacked and state is not None:
             raise TypeError("A Trainer's state holds the optimizer's. Leave state= out.")
-        parts = tree if self.is_stacked else {"params": tree, "optimizer": state}
-        self.params = Leaves(lists_to_arrays(parts["params"]))
+        parts = tree if self.is_stacked else {"params": lists_to_arrays(tree), "optimizer": state}
+        self.params = Leaves(parts["params"])
         self.model_state = Leaves(parts.get("model_state"))
         self._state, self._has_merged = parts["optimizer"], False
 
@@ -74,7 +81,7 @@ class Model:
         """As the store has it."""
         return jax.ShapeDtypeStruct(np.shape(leaf)[self.is_stacked :], wide_dtype(leaf))
 
-    @property
+    @functools.cached_property
     def likes(self) -> list[Any]:
         """Of all the parameters' leaves, with None for those that aren't shared."""
         shared, leaves = set(self.params.floating), enumerate(self.params.all)
@@ -121,7 +128,7 @@ class Model:
         """`x = keep * x + shift`, with the shifts that process 0 has."""
         for j, piece in enumerate(pieces):
             old = self.params.all[i := self.params.floating[piece.leaf]]
-            like = self.like_of(old)
+            like = self.likes[i]
             shift = devices.from_first(shifts and shifts[j], piece.shape_in(like.shape), like.dtype)
             if piece.rows is None and devices.is_on_host(old):
                 new = devices.blended(old, keep, np.asarray(shift, like.dtype))
@@ -159,7 +166,7 @@ class Model:
     def result(self) -> tuple[PyTree, PyTree]:
         """The tree and the state that were given, with the changes."""
         state = self.optimizer.tree
-        if self._has_merged and any(hasattr(node, "rebased") for node in nodes(state)):
+        if self._has_merged and declared(state, "rebased"):
             # A rule with an anchor takes it afresh, and needs the same one on all workers.
             for i in self.params.floating if self.is_stacked else ():
                 self.params.all[i] = devices.update(devices.equalized, self.params.all[i], ())

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -116,6 +116,10 @@ class Fragment:
     def state_likes(self) -> list[Any]:
         return self.leaves + self._state[0]
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        return nbytes(self.state_likes)
+
     @contextlib.contextmanager
     def on_host(self) -> Iterator[None]:
         x64 = any(leaf.dtype == np.float64 for leaf in self.leaves)
@@ -148,8 +152,10 @@ class Fragment:
             for coder in self._coders(name):
                 coder.compile()
 
-    def delta_bytes(self, name: str) -> int:
-        return nbytes([coder.payload for coder in self._coders(name)])
+    @functools.cached_property
+    def delta_bytes(self) -> Callable[[str], int]:
+        """Cached, since every commit searches the plans again."""
+        return functools.cache(lambda name: nbytes([x.payload for x in self._coders(name)]))
 
     def start(self, params: Arrays) -> Part:
         with self.on_host():
@@ -164,12 +170,21 @@ class Fragment:
                 payloads.append(coder.encode(leaves, np.uint32(seed), first))
             return pack(map(np.asarray, jax.tree.leaves(payloads)))
 
-    def decode(self, name: str, data: Any) -> Iterator[np.ndarray]:
-        """Call it under `on_host`."""
-        coders = self._coders(name)
-        arrays = iter(unpack(data, (like for coder in coders for like in coder.payload)))
-        decoded = (coder.decode([next(arrays) for _ in coder.payload]) for coder in coders)
-        return (np.asarray(piece) for pieces in decoded for piece in pieces)
+    def added(self, arrays: Arrays, factor: float, name: str, data: Any) -> Arrays:
+        """`arrays`, which it may overwrite, plus `factor` times a delta."""
+        coders, flat, first = self._coders(name), list(map(np.ravel, arrays)), 0
+        payloads = iter(unpack(data, (like for coder in coders for like in coder.payload)))
+        with self.on_host(), np.errstate(all="ignore"):
+            for coder in coders:
+                leaves, first = flat[first : first + coder.count], first + coder.count
+                coder.add(leaves, [next(payloads) for _ in coder.payload], factor)
+        return [x.reshape(leaf.shape) for x, leaf in zip(flat, self.leaves, strict=True)]
+
+    def decode(self, name: str, data: Any) -> Arrays:
+        return self.added(self._zeros(), 1.0, name, data)
+
+    def _zeros(self) -> Arrays:
+        return [np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
 
     def step(self, part: Part, deltas: Sequence[tuple[float, str, Any]]) -> Part:
         """The outer step along a sum of deltas, each a factor, a compressor's name and its bytes.
@@ -178,11 +193,10 @@ class Fragment:
         """
         if not deltas:
             return part
-        sums = [np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        sums = self._zeros()
+        for delta in deltas:
+            sums = self.added(sums, *delta)
         with self.on_host(), np.errstate(all="ignore"):
-            for factor, name, data in deltas:
-                for so_far, leaf in zip(sums, self.decode(name, data), strict=True):
-                    so_far += factor * leaf
             for so_far, leaf in zip(sums, part.params, strict=True):
                 so_far += leaf
             moved = evaluate(self.traced_step, *part.params, *part.optimizer, *sums)

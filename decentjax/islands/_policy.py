@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from decentjax._trees import nbytes
 from decentjax.compression import blockwise
-from decentjax.islands._by_rows import BY_ROWS, RowCoder
+from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._compressors import name_of_compressor
 from decentjax.islands._outer import Fragment
 from decentjax.islands._records import Marker
-from decentjax.transforms import Plan, Task
+from decentjax.transforms import Task
 
 #: An island's last delta brings all that compression has held back.
 LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256)) + BY_ROWS
@@ -31,22 +30,6 @@ _FRAGMENT_BYTES, _MOST_FRAGMENTS = 2**25, 8
 
 def default_fragments(model_bytes: int, every: int | None) -> int:
     return min(max(model_bytes // _FRAGMENT_BYTES, 1), _MOST_FRAGMENTS, every or _MOST_FRAGMENTS)
-
-
-@functools.lru_cache(maxsize=256)
-def _message_bytes(compressor: Any, leaves: tuple[Any, ...]) -> int:
-    """Cached, since every commit searches the plans again."""
-    return nbytes(RowCoder(compressor, leaves).payload)
-
-
-class _Uploads(Task):
-    """An island uploads its message once, whatever the number of islands."""
-
-    def bytes_per_step(self, plan: Plan) -> float:
-        return _message_bytes(plan.compressor, self.leaves) / (plan.every or 1)
-
-    def least_budget(self, plan: Plan) -> int:
-        return math.ceil(self.bytes_per_step(plan) * (1 + FOR_STATISTICS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,20 +55,23 @@ class Policy:
         every = self.given.get("every") or max(least_every, _SHORTEST_PERIOD, len(self.fragments))
         budget = min(budget, self._most_bytes)
         if (name := self.given.get("compressor")) is not None:
-            size = sum(fragment.delta_bytes(name) for fragment in self.fragments)
+            size = self._delta_bytes(name)
             # A compressor that sends more than the bucket's own was asked for.
             least = min(math.ceil(size / budget), max(_BUCKET_EVERY, least_every))
             every = self.given.get("every") or max(every, least)
             return {"every": every, "compressor": name}, size / every
-        task = _Uploads(self._leaves, 2, least_every=every)
-        for plan in task.plans():
+        for plan in Task(self._leaves, 2, least_every=every).plans():
             if "every" in self.given and plan.every != every:
                 break
-            best = plan
-            if task.least_budget(plan) <= budget:
+            name = name_of_compressor(plan.compressor) + BY_ROWS
+            best, sent = {"every": plan.every, "compressor": name}, self._delta_bytes(name)
+            if math.ceil((size := sent / best["every"]) * (1 + FOR_STATISTICS)) <= budget:
                 break
-        chosen = {"every": best.every, "compressor": name_of_compressor(best.compressor) + BY_ROWS}
-        return chosen, task.bytes_per_step(best)
+        return best, size
+
+    def _delta_bytes(self, name: str) -> int:
+        """An island uploads its deltas once, whatever the number of islands."""
+        return sum(fragment.delta_bytes(name) for fragment in self.fragments)
 
     def next_plan(
         self, current: dict[str, Any], round_: int, markers: Sequence[Marker]
@@ -105,7 +91,7 @@ class Policy:
         # Each island's link carries all the islands' deltas: its own up, and the others' down.
         budget = _FOR_DELTAS * fastest * link / len(figures)
         wanted, size = self.plan(math.ceil(count * slowest / fastest), budget)
-        sent = sum(x.delta_bytes(current["compressor"]) for x in self.fragments) / current["every"]
+        sent = self._delta_bytes(current["compressor"]) / current["every"]
         periods = sorted([wanted["every"], current["every"]])
         # Too many bytes are measured against the budget, or the plan would flip between two rungs.
         if max(periods[1] / periods[0], size / sent, sent / max(budget, size)) <= tolerance:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from decentjax._trees import nbytes
 from decentjax.islands._guard import Seen
 from decentjax.islands._log import Log
 from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum
@@ -54,7 +53,7 @@ class Replica:
 
     @property
     def state_bytes(self) -> int:
-        return sum(nbytes(fragment.state_likes) for fragment in self.fragments)
+        return sum(fragment.state_bytes for fragment in self.fragments)
 
     @property
     def message_bytes(self) -> float:
@@ -86,10 +85,9 @@ class Replica:
     def inspect(self, marker: Marker, data: Any) -> Seen:
         fragment, squares, samples = self.fragment, 0.0, [np.zeros(0)]
         stride = sum(leaf.size for leaf in fragment.leaves) // _SAMPLE | 1
-        with fragment.on_host():
-            for piece in fragment.decode(marker["compressor"], data):
-                squares += squared_norm(piece)
-                samples.append(piece.reshape(-1)[::stride].copy())
+        for piece in fragment.decode(marker["compressor"], data):
+            squares += squared_norm(piece)
+            samples.append(piece.reshape(-1)[::stride])
         vectors = self.statistics_in(marker, data).items()
         totals = {name: float(abs(vector).sum(dtype=float)) for name, vector in vectors}
         if not math.isfinite(squares + sum(totals.values())):

@@ -49,11 +49,16 @@ class Sparse:
         codes = np.where(is_sent, best & 0xFF | is_large, _NOTHING)
         return codes, sizes.astype(np.float32).view(np.uint32) >> 16
 
-    def decode(self, codes: np.ndarray, sizes: np.ndarray, zeros: np.ndarray) -> None:
-        row, place = np.nonzero(codes != _NOTHING)
-        sent, runs = codes[row, place], zeros.reshape(len(zeros), self.size, -1)
-        values = (sizes.astype(np.uint32) << 16).view(np.float32)[row, sent & 1]
-        runs[row, np.minimum(sent >> 2, self.size - 1), place] = np.where(sent & 2, -values, values)
+    def decode(self, codes: np.ndarray, sizes: np.ndarray, values: np.ndarray) -> None:
+        """Fills in a value for each code. `places` says where they belong."""
+        sizes = (sizes.astype(np.uint32) << 16).view(np.float32)
+        chosen = np.hstack([sizes, -sizes]).take(4 * np.arange(len(codes))[:, None] + (codes & 3))
+        values[:] = np.where(codes == _NOTHING, 0, chosen)
+
+    def places(self, codes: np.ndarray) -> np.ndarray:
+        """Of each code's entry in its row. No two are the same."""
+        runs = np.minimum(codes >> 2, self.size - 1).astype(np.intp)
+        return runs * codes.shape[1] + np.arange(codes.shape[1])
 
 
 def _mean(magnitudes: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -92,6 +97,6 @@ class Dense:
         parts = np.split(codes, 8 // self.bits, axis=1)
         return sum(part << self.bits * i for i, part in enumerate(parts)), scale  # type: ignore[return-value]
 
-    def decode(self, codes: np.ndarray, scale: np.ndarray, zeros: np.ndarray) -> None:
+    def decode(self, codes: np.ndarray, scale: np.ndarray, values: np.ndarray) -> None:
         parts = [codes >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
-        np.multiply(self._levels(zeros.dtype).take(np.hstack(parts)), scale, out=zeros)
+        np.multiply(self._levels(values.dtype).take(np.hstack(parts)), scale, out=values)

@@ -60,7 +60,7 @@ def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Re
     stream, parts = _Stream(download()), []
     for fragment, size in zip(like.fragments, sizes, strict=True):
         arrays = [stream.take(leaf) for leaf in fragment.state_likes]
-        stream.read(size - nbytes(fragment.state_likes))
+        stream.read(size - fragment.state_bytes)
         parts.append(Part.of(arrays[: len(fragment.leaves)], arrays[len(fragment.leaves) :]))
     vectors = {name: stream.take(np.empty(length, "f4")) for name, length in lengths.items()}
     position = Position(*(record["position"][field] for field in Position._fields))
