@@ -77,7 +77,10 @@ class FitCheckpoints(Checkpoints):
         if theirs not in (None, ours):
             if average is None:
                 self._refuse(f"its optimizer has the states {theirs}, and this one {ours}")
-            found = found._replace(state=found.state | {"optimizer": like["optimizer"]})
+            # A new state takes the workers to be alike, and most rules would never make them so.
+            params = self.workers.replicate(self.workers.average(found.state["params"]))
+            fresh = {"optimizer": like["optimizer"], "params": params}
+            found = found._replace(state=found.state | fresh)
         if average is None and not _same_weights(found.state["frozen"], like["frozen"]):
             self._refuse("it has other frozen weights")
         return found, is_same

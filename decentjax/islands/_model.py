@@ -13,7 +13,7 @@ from decentjax.checkpoint import Keys, walk
 from decentjax.islands import _devices as devices
 from decentjax.islands._outer import Arrays
 from decentjax.mixers import Piece
-from decentjax.transforms import COPY, MOMENTUM, rebase, roles_of_leaves
+from decentjax.transforms import COPY, MOMENTUM, roles_of_leaves, with_new_copies, without_progress
 
 
 def is_trainer_state(tree: PyTree) -> bool:
@@ -155,7 +155,8 @@ class Model:
         return copies
 
     def restart_optimizer(self) -> None:
-        """Forget where it was going: clear its momentum, and put its copies at the parameters."""
+        """Forget where it was going: its momentum, its unsent progress, and its own copies."""
+        self.optimizer = Leaves(without_progress(self.optimizer.tree))
         state = self.optimizer.all
         for i in (i for i, role in enumerate(self.roles) if role == MOMENTUM):
             state[i] = devices.update(_cleared, state[i], ())
@@ -170,7 +171,7 @@ class Model:
             # A rule with an anchor takes it afresh, and needs the same one on all workers.
             for i in self.params.floating if self.is_stacked else ():
                 self.params.all[i] = devices.update(devices.equalized, self.params.all[i], ())
-            state = rebase(state, self.params.tree)
+            state = with_new_copies(state)
         if not self.is_stacked:
             return self.params.tree if self._has_merged else self._tree, state
         parts = {"params": self.params.tree, "model_state": self.model_state.tree}

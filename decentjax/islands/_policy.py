@@ -64,10 +64,11 @@ class Policy:
             if "every" in self.given and plan.every != every:
                 break
             name = name_of_compressor(plan.compressor) + BY_ROWS
-            best, sent = {"every": plan.every, "compressor": name}, self._delta_bytes(name)
-            if math.ceil((size := sent / best["every"]) * (1 + FOR_STATISTICS)) <= budget:
+            best = {"every": plan.every, "compressor": name}
+            sent = self._delta_bytes(name) / (plan.every or 1)
+            if math.ceil(sent * (1 + FOR_STATISTICS)) <= budget:
                 break
-        return best, size
+        return best, sent
 
     def _delta_bytes(self, name: str) -> int:
         """An island uploads its deltas once, whatever the number of islands."""

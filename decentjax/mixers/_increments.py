@@ -59,6 +59,15 @@ class CompressionState(NamedTuple):
     #: How many rounds have drawn random numbers; None if the compressor needs none.
     draws: jax.Array | None = None
 
+    def with_unsent(self, tree: PyTree) -> "CompressionState":
+        """Later rounds are to send `tree` too, if there is error feedback."""
+        if self.residual is None:
+            return self
+        return self._replace(residual=optax.tree.add(self.residual, tree))
+
+    def without_unsent(self) -> "CompressionState":
+        return self._replace(residual=optax.tree.zeros_like(self.residual))
+
 
 class MeanOfIncrements(Mixer, abc.ABC):
     """An estimate of the workers' mean that is the same on all of them, in at least float32.
@@ -193,6 +202,8 @@ class GatheredMean(MeanOfIncrements):
     #: Average each entry over the workers that sent one that is not zero, and not over all.
     over_senders: bool = False
     local_size: int = 1
+    #: Whether the rule keeps `own_share` of the residual in the parameters.
+    keeps_unsent: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.decay, float) or self.decay:
@@ -210,7 +221,7 @@ class GatheredMean(MeanOfIncrements):
     def added_to(
         self, start: PyTree, tree: PyTree, state: CompressionState, axis: Axis, weight: Any
     ) -> tuple[PyTree, CompressionState]:
-        tree = weighted_share(jax.tree.map(as_real, tree), weight, axis)
+        tree = self._weighted(jax.tree.map(as_real, tree), state, axis, weight)
         pending = optax.tree.add_scale(tree, self.decay, state.residual)
         key = round_key(self.compressor, state.draws, axis.rank())
         if self.local_size == 1:  # Sparse entries are then added in place.
@@ -225,6 +236,14 @@ class GatheredMean(MeanOfIncrements):
             result = optax.tree.add(start, result)
         draws = None if state.draws is None else state.draws + 1
         return result, CompressionState(residual, None, draws)
+
+    def _weighted(self, tree: PyTree, state: CompressionState, axis: Axis, weight: Any) -> PyTree:
+        if weight is None or not self.keeps_unsent:
+            return weighted_share(tree, weight, axis)
+        # The kept share of the residual comes back as a part of the progress. It has been weighted
+        # before, and would grow without bound if it were again in every round.
+        kept = optax.tree.scale((weight > 0) / max(axis.size - 1, 1), state.residual)
+        return optax.tree.add(weighted_share(optax.tree.sub(tree, kept), weight, axis), kept)
 
     def own_share(self, state: CompressionState, round_: Round) -> tuple[PyTree, CompressionState]:
         """What this machine's residual will add to the mean once it is sent, and the rest of it."""

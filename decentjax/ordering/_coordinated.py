@@ -58,6 +58,10 @@ class cd_grab(PairBalancer):
 
     axis_name: AxisName = dataclasses.field(default=WORKERS, kw_only=True)
 
+    @property
+    def sends_gradients(self) -> bool:
+        return self.sketch_size is None
+
     def _balance(
         self, memory: Memory, vectors: PyTree, position: jax.Array, count: jax.Array
     ) -> Memory:

@@ -53,6 +53,11 @@ class Sorter(abc.ABC):
     def __post_init__(self) -> None:
         object.__setattr__(self, "num_examples", integer("num_examples", self.num_examples))
 
+    @property
+    def sends_gradients(self) -> bool:
+        # For `fit`, and not public: whether whole gradients cross the links.
+        return False
+
     def init(self, params: PyTree, key: Any = None, order: Any = None) -> SorterState:
         """The state before the first epoch. It uses no collective.
 

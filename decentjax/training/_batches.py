@@ -15,6 +15,7 @@ from decentjax.collectives import cond, maximum, resolve
 from decentjax.damping import Damper, measurements
 from decentjax.data import Layout, Share
 from decentjax.training._gradients import Draw, Gradients, microbatch_sizes, share_of
+from decentjax.transforms import auto_states
 
 #: A damped batch gets no microbatch size below the first of these, and one past the second.
 _SMALL, _LARGE = 16, 768
@@ -95,6 +96,21 @@ class Batches:
         while first < self.largest_share and len(sizes) < 3:
             sizes.append(math.ceil(min(sizes) / 2))
         return [first, *(size for size in sizes if size >= _SMALL)]
+
+    def require_within_budget(self, optimizer: PyTree) -> None:
+        """`auto` plans its own bytes only, and whole gradients beside them would dwarf those."""
+        compressed = (x for x in auto_states(optimizer) if x.plan and x.plan.compressor)
+        budgets = [x.budget for x in compressed if x.budget is not None]
+        if budgets and self.damper is not None and "grad_norm2" in self.damper.needs:
+            sender, cure = type(self.damper).__name__, "geodamp, padadamp or adadamp"
+        elif budgets and self.sorter is not None and self.sorter.sends_gradients:
+            sender, cure = type(self.sorter).__name__, "grab or pair_grab"
+        else:
+            return
+        raise ValueError(
+            f"{sender} sends gradients uncompressed, which auto's bytes_per_step={budgets[0]:g} "
+            f"has no room for. Use one that doesn't, such as {cure}."
+        )
 
     def start(self, params: PyTree, key: jax.Array, share: Share) -> Cursor:
         order = self.sorter and self._padded(

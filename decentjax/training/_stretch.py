@@ -122,6 +122,7 @@ class Stretch:
 
     def outlined(self, run: Run, shard: Shard, frozen: PyTree) -> Tally:
         """The tally, with room for what a step adds to it. Call this before the first step."""
+        self.batches.require_within_budget(run.state["optimizer"])
         (*_, own), sent, explicit = self._traced.eval_shape(run.state, run.cursor, shard, frozen)
         names = None if own["metrics"] is None else tuple(sorted(own["metrics"]))
         width = 0 if names is None else 1 + len(names)

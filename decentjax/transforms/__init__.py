@@ -33,7 +33,7 @@ from decentjax.transforms._quasi_global import quasi_global_momentum
 from decentjax.transforms._registry import TAKE_A_RATE, algorithm_names, by_name
 from decentjax.transforms._rule import rule
 from decentjax.transforms._sharing import from_margins, margins_of
-from decentjax.transforms._states import metered, rebase
+from decentjax.transforms._states import metered, rebase, with_new_copies, without_progress
 from decentjax.transforms._tracking import gradient_tracking
 from decentjax.transforms._transformation import checked_optimizer
 from decentjax.transforms._win_put import win_put

@@ -1,6 +1,7 @@
 """`auto`: the rule that a plan names, and the state that carries the plan."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from decentjax._checks import integer
-from decentjax._trees import PyTree, select
+from decentjax._trees import PyTree
 from decentjax.collectives import (
     WORKERS,
     AxisName,
@@ -29,6 +30,9 @@ from decentjax.transforms._transformation import (
     checked_optimizer,
     gradient_like,
 )
+
+#: A worker gets to the anchor by adding an update, so it may miss it by so many roundings.
+_ROUNDING = 4
 
 
 @jax.tree_util.register_dataclass
@@ -81,13 +85,24 @@ def map_auto_states(change: Callable[[AutoState], AutoState], tree: PyTree) -> P
     return jax.tree.map(lambda x: change(x) if _is_auto(x) else x, tree, is_leaf=_is_auto)
 
 
-def last_shared(optimizer: PyTree, params: PyTree, unless_behind: Any) -> PyTree:
-    """One worker's `params`, or under `auto`'s rounds the last round's, which all workers have."""
+def last_shared(optimizer: PyTree, params: PyTree, is_exact: Any) -> PyTree:
+    """One worker's `params`, or under `auto`'s rounds the last round's, which all workers have.
+
+    Averaging the latter sends nothing. If `is_exact`, a leaf is taken from them only where it
+    differs by rounding alone.
+    """
+
+    def choose(is_anchored: jax.Array, anchor: jax.Array, leaf: jax.Array) -> jax.Array:
+        rounding = _ROUNDING * jnp.finfo(anchor.dtype).eps * abs(anchor).max(initial=0)
+        is_level = abs(leaf - anchor).max(initial=0) <= rounding
+        return jnp.where(is_anchored & (is_level | ~is_exact), anchor, leaf)
+
+    leaves, structure = jax.tree.flatten(params)
     for state in auto_states(optimizer):
-        every = state.plan and state.plan.every
-        if every and state.structure == jax.tree.structure(params):
-            outer, is_behind = state.state.outer, state.state.count % every > 0
-            return select(outer.anchored & ~(is_behind & unless_behind), outer.anchor, params)
+        shapes = [[leaf.shape for leaf in side] for side in (leaves, state.task.leaves)]
+        if state.has_rounds and state.structure == structure and shapes[0] == shapes[1]:
+            outer = state.state.outer
+            return jax.tree.map(functools.partial(choose, outer.anchored), outer.anchor, params)
     return params
 
 
@@ -98,12 +113,12 @@ def _rule_of(plan: Plan | None, optimizer: Optimizer, axis_name: AxisName) -> Tr
         options = {"compressor": compressor, "local_size": local_size}
         return allreduce(optimizer, **options, axis_name=axis_name)
     if plan.gathers:
-        estimate: Any = GatheredMean(compressor, 1.0, local_size=local_size)
+        estimate: Any = GatheredMean(compressor, 1.0, local_size=local_size, keeps_unsent=True)
     else:
         estimate = compressed_mean(compressor, local_size=local_size)
     if local_size > 1:
         optimizer = _by_machine(optimizer, local_size, axis_name)
-    loop = OuterLoop(estimate, Period(plan.every), None, True, keeps_unsent=plan.gathers)
+    loop = OuterLoop(estimate, Period(plan.every), None, True)
     return local_steps("auto", optimizer, loop, axis_name)
 
 

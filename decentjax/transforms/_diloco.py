@@ -179,9 +179,11 @@ def sparse_loco(
     """
     compressor = block_top_k(1 / 32, 4096, bits=2) if compressor is None else compressor
     decay, period = setting("decay", decay, 0, 1), Period.of("every", every)
-    estimate = mixers.GatheredMean(checked_compressor(compressor), decay, bool(over_senders))
+    estimate = mixers.GatheredMean(
+        checked_compressor(compressor), decay, bool(over_senders), keeps_unsent=bool(keep_unsent)
+    )
     rate = outer_rate if callable(outer_rate) else setting("outer_rate", outer_rate, 0)
-    loop = OuterLoop(estimate, period, optax.sgd(rate), True, keeps_unsent=bool(keep_unsent))
+    loop = OuterLoop(estimate, period, optax.sgd(rate), True)
     return local_steps("sparse_loco", optimizer, loop, axis_name)
 
 

@@ -10,7 +10,16 @@ import numpy as np
 import optax
 
 from decentjax import mixers
-from decentjax._trees import PyTree, cast_like, displacement, new_count, on_cpus, select, widen
+from decentjax._trees import (
+    PyTree,
+    cast_like,
+    displacement,
+    nbytes,
+    new_count,
+    on_cpus,
+    select,
+    widen,
+)
 from decentjax.collectives import WORKERS, Axis, AxisName, vary_like
 from decentjax.compression import Compressor, checked_compressor
 from decentjax.mixers import Clock, Mixer, Needs, Period, Round, as_mixer, move
@@ -40,6 +49,12 @@ class OuterState(NamedTuple):
 
     def rebased(self) -> "OuterState":
         return self._replace(anchored=optax.tree.zeros_like(self.anchored))
+
+    def without_progress(self) -> "OuterState":
+        """Drop the progress that compression has held back."""
+        if not hasattr(self.compression, "without_unsent"):
+            return self
+        return self._replace(compression=self.compression.without_unsent())
 
 
 class LocalSGDState(NamedTuple):
@@ -72,6 +87,19 @@ def _with_anchor(state: Any, params: PyTree, in_place: bool) -> OuterState:
     return state._replace(anchor=anchor, anchored=jnp.ones_like(state.anchored))
 
 
+def _with_rounding_error(memory: Any, target: PyTree, params: PyTree, round_: Round) -> Any:
+    """Narrow parameters miss the target, and the next round would take that for progress.
+
+    It would pile up in the residual of each entry that waits for its turn. This cancels it there.
+    """
+    if not hasattr(memory, "with_unsent") or nbytes(target) == nbytes(params):
+        return memory
+    error = displacement(cast_like(target, params), target)
+    return memory.with_unsent(
+        optax.tree.scale(1 if round_.active is None else round_.active, error)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class OuterLoop:
     """Now and then, average the parameters, step from the anchor towards that, and go there."""
@@ -83,9 +111,6 @@ class OuterLoop:
     #: The share of its own values that a worker keeps. With None, it keeps the steps that it has
     #: made since it sent them.
     local_weight: Any = None
-    #: Whether a worker keeps its share of the progress that the mixer, a `GatheredMean`, has held
-    #: back. Otherwise it makes that progress again, and the model overshoots when both arrive.
-    keeps_unsent: bool = False
 
     def init(self, params: PyTree) -> OuterState:
         anchor = jax.tree.map(jnp.copy, widen(params)) if self.keeps_anchor else None
@@ -119,9 +144,12 @@ class OuterLoop:
                 target = anchor if sent is own else optax.tree.add(anchor, displacement(sent, own))
             elif not isinstance(self.local_weight, float) or self.local_weight:
                 target = optax.tree.add_scale(anchor, self.local_weight, displacement(anchor, own))
-            if self.keeps_unsent:
+            # Without its share of what the mixer has held back, a worker would make that progress
+            # again, and the model would overshoot when both arrive.
+            if getattr(self.mixer, "keeps_unsent", False):
                 unsent, memory = self.mixer.own_share(memory, round_)
                 target = optax.tree.add(target, unsent)
+            memory = _with_rounding_error(memory, target, params, round_)
             updates = displacement(start, cast_like(target, params))
             updates = (
                 updates if round_.active is None else select(round_.active > 0, updates, local)

@@ -73,9 +73,10 @@ def rebase(state: PyTree, params: PyTree) -> PyTree:
     """Tell a state that the parameters were changed from outside, as by loading weights.
 
     Anchors, mailboxes and exchanges in flight are copies of the old parameters, and would pull the
-    workers back. They are dropped, and the next update takes them afresh; momentum and counts stay.
-    Before the first update there is no need. It sends nothing, so it works on one worker's state,
-    and on all workers' outside the mapped function.
+    workers back. They are dropped, with the progress that compressed rounds have yet to send, and
+    the next update takes them afresh. Momentum and counts stay. Before the first update there is
+    no need. It sends nothing, so it works on one worker's state, and on all workers' outside the
+    mapped function.
 
     Args:
       state: the state of any transformation or mixer, at any depth of a pytree.
@@ -92,11 +93,27 @@ def rebase(state: PyTree, params: PyTree) -> PyTree:
     >>> dj.Workers(2).map(load_then_step)(jnp.full(2, 8.0)).tolist()
     [8.0, 8.0]
     """
+    return with_new_copies(without_progress(state))
 
-    def has_copies(node: Any) -> bool:
-        return hasattr(node, "rebased")
 
-    def renew(node: Any) -> Any:
-        return node._make(rebase(tuple(node.rebased()), params)) if has_copies(node) else node
+def with_new_copies(state: PyTree) -> PyTree:
+    """`rebase` for parameters that were only shifted, so that their unsent progress still holds."""
+    return _changed_by(state, "rebased")
 
-    return jax.tree.map(renew, state, is_leaf=has_copies)
+
+def without_progress(state: PyTree) -> PyTree:
+    return _changed_by(state, "without_progress")
+
+
+def _changed_by(state: PyTree, method: str) -> PyTree:
+    """Each named tuple in `state` that has this method is replaced by its result."""
+
+    def has_it(node: Any) -> bool:
+        return hasattr(type(node), method)
+
+    def change(node: Any) -> Any:
+        if not has_it(node):
+            return node
+        return node._make(_changed_by(tuple(getattr(node, method)()), method))
+
+    return jax.tree.map(change, state, is_leaf=has_it)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import decentjax as dj
-from decentjax.transforms import Plan
+from decentjax.transforms import Plan, last_shared
 from tests.helpers import assert_close, collectives_of, place
 
 pytestmark = pytest.mark.filterwarnings("ignore:The workers ended far apart")
@@ -56,6 +56,45 @@ def test_evaluate_sees_the_last_round_but_the_result_has_every_step():
     distances = result.history["consensus_distance"]
     assert distances[3] < 1e-6
     assert distances[6] == pytest.approx(np.linalg.norm(own - own.mean(0)) / 2, rel=0.25)
+
+
+def test_the_result_of_two_machines_has_their_unsent_progress_also_right_after_a_round():
+    result = fit(auto(RARER), 16, n=2)
+    assert plan_of(result).every == 8
+    assert_close(result.params, np.asarray(result.worker_params).mean(0))
+
+
+def test_after_a_round_workers_that_took_part_are_averaged_without_sending_the_model():
+    trainer = dj.Trainer(losses, auto(ROUNDS), workers=place(4, "one_device"))
+    for active in (True, False):
+        state = trainer.init(START + 0.1)
+        for _ in range(8):
+            state, _ = trainer.step(state, DATA, mix_active=np.full(4, active))
+        taken = trainer.workers.map(last_shared, shared_argnums=2)
+        rows = np.asarray(taken(state["optimizer"], state["params"], np.True_))
+        assert (rows == rows[0]).all() == active
+        assert_close(trainer.average(state), np.asarray(state["params"]).mean(0))
+
+
+def test_flattened_rounds_give_a_result():
+    result = fit(optax.flatten(auto(ROUNDS)), 5)
+    assert_close(result.params, np.asarray(result.worker_params).mean(0))
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": dj.damping.noise_scale(32)}, {"order": "cd_grab"}], ids=str
+)
+def test_what_sends_whole_gradients_beside_a_budget_is_refused(options):
+    tx = dj.auto(optax.chain(optax.sgd(0.1), dj.damping.scale_by_damper()), bytes_per_step=ROUNDS)
+    with pytest.raises(ValueError, match=f"uncompressed, which auto's bytes_per_step={ROUNDS} "):
+        fit(tx, 4, **options)
+
+
+@pytest.mark.slow
+def test_workers_that_go_on_under_another_optimizer_start_alike(tmp_path):
+    first = fit(dj.auto(optax.adam(0.03), bytes_per_step=ROUNDS), 6, checkpoint_dir=tmp_path)
+    second = fit(dj.auto(optax.adabelief(0.0)), 7, checkpoint_dir=tmp_path, resize=True)
+    assert_close(second.worker_params, np.stack([first.params] * 4))
 
 
 @pytest.mark.slow

@@ -105,6 +105,59 @@ def test_two_workers_keep_half_of_what_they_have_not_sent():
     assert_close(found, sent.mean(0) + (progress - sent) / 2, 1e-5)
 
 
+MOVE = np.random.default_rng(0).normal(size=(64, 64)).astype("f")
+
+
+def sparse_rounds(n):
+    return dj.auto(optax.sgd(1.0), bytes_per_step=6 * n, workers=n)
+
+
+def coast(tx, params, state, steps, **extra):
+    """Steps without a gradient, in which only what compression has held back moves a worker."""
+
+    def step(carry, _):
+        updates, state = tx.update(0 * carry[0], carry[1], carry[0], **extra)
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (params, state), length=steps)[0]
+
+
+def after_one_round(tx, start):
+    """Each worker has made `MOVE`, and sent about one entry in 50 of it."""
+    updates, state = tx.update(-MOVE.astype(start.dtype), tx.init(start), start)
+    return coast(tx, optax.apply_updates(start, updates), state, state.plan.every - 1)
+
+
+def test_unsent_progress_arrives_once_while_the_other_worker_sits_out():
+    def run(start):
+        state = after_one_round(tx := sparse_rounds(2), start)
+        return coast(tx, *state, 10_000, mix_active=dj.rank() == 0)[0]
+
+    found = place(2, "one_device").map(run)(np.zeros((2, 64, 64), "f"))
+    # The worker that sits out has half of its progress in its parameters, which no round reads.
+    compressor = sparse_rounds(2).init(MOVE).plan.compressor
+    was_sent = np.asarray(compressor.decode(compressor.encode(MOVE), MOVE)) != 0
+    assert_close(np.asarray(found[0])[~was_sent], 0.75 * MOVE[~was_sent], 0.01)
+
+
+@pytest.mark.parametrize("n", [2, 4])
+def test_a_rebase_drops_the_old_models_unsent_progress(n):
+    def run(start):
+        _, state = after_one_round(tx := sparse_rounds(n), start)
+        return coast(tx, start + 1, dj.rebase(state, start + 1), 100)[0]
+
+    assert (place(n, "one_device").map(run)(np.zeros((n, 64, 64), "f")) == 1).all()
+
+
+def test_rounding_of_narrow_parameters_does_not_pile_up_as_progress():
+    def run(start):
+        return coast(tx := sparse_rounds(4), *after_one_round(tx, start), 10_000)[0]
+
+    start = np.broadcast_to(MOVE.T, (4, 64, 64)).astype("bfloat16")
+    found = place(4, "one_device").map(run)(start).astype("f")
+    assert_close(found, start.astype("f") + MOVE, 0.05)
+
+
 @pytest.mark.parametrize(
     "plan",
     [
