@@ -14,7 +14,7 @@ import numpy as np
 from decentjax.islands._fairness import after_others_finish
 from decentjax.islands._guard import Seen, judged
 from decentjax.islands._log import Entry, Listing, Log
-from decentjax.islands._mailbox import Offer, Outcome
+from decentjax.islands._mailbox import Offer, Outcome, Pooled
 from decentjax.islands._meter import Meter
 from decentjax.islands._outer import Arrays, pack, squared_norm
 from decentjax.islands._policy import Policy
@@ -167,7 +167,8 @@ class Ballot:
         base = max(votes, key=lambda base: (votes[base], base))
         markers = [marker for marker in markers if marker["base"] == base]
         position, entry = self.replica.position, Entry("commit", self.replica.round)
-        markers, usual = judged(markers, self.seen, position, self.replica.index)
+        rounding = self.replica.part.rounding
+        markers, usual = judged(markers, self.seen, position, self.replica.index, rounding)
         plan = policy.next_plan(position.plan, entry.number, markers) if policy else position.plan
         fields = {"previous": position.previous, "base": base, "markers": markers}
         spent = listing.of("ask") + [e for e in listing.of("marker") if e.number < entry.number]
@@ -191,14 +192,15 @@ class Ballot:
         marker = next((m for m in commit["markers"] if m["island"] == self.island), None)
         if marker is None:
             return None
-        statistics = {}
-        for name, vector in self._offer.statistics.items():
-            if 0 < (share := shares_in(needed(commit), name).get(self.island, 0)) < 1:
-                statistics[name] = share, new.statistics[name] - share * vector
+        statistics = {
+            name: Pooled(new.statistics[name], share, own)
+            for name, own in self._offer.statistics.items()
+            if (share := shares_in(needed(commit), name).get(self.island))
+        }
         unsent = self._unsent(marker)
         marker, scale = after_others_finish(marker, commit["markers"])
-        for piece in unsent if unsent and scale < 1 else ():
-            piece *= scale
+        if unsent and scale < 1:
+            unsent = [scale * piece for piece in unsent]
         return Outcome(marker, self._offer.values, unsent, statistics)
 
     def _unsent(self, marker: Marker) -> Arrays | None:

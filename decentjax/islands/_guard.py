@@ -1,7 +1,8 @@
 """Judge a round's deltas by the run's healthy rounds, so that one island can't harm the model.
 
 A position's `usual` has the largest `weight` a step, and for each fragment (by its number, as text)
-the count of healthy `rounds`, the `step` of the last, and a `recent` and a `peak` size of a delta.
+the count of healthy `rounds`, the `step` of the last, and a `recent` and a `peak` size of a delta,
+and the recent size of each of the last round's `islands`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,9 @@ class Size(NamedTuple):
         """The most that so many steps should move. Fewer steps may go as far, so it never falls."""
         return self.norm * max(steps / max(self.steps, 1), 1)
 
+    def faded(self) -> "Size":
+        return self._replace(norm=_FADE * self.norm)
+
     def shortened(self, steps: int) -> "Size":
         """The same pace, over at most so many steps."""
         return self if self.steps <= steps else Size(self.norm * steps / self.steps, steps)
@@ -55,9 +59,16 @@ class Seen(NamedTuple):
 
 
 def judged(
-    markers: Sequence[Marker], seen: Mapping[str, Seen], position: Position, fragment: int
+    markers: Sequence[Marker],
+    seen: Mapping[str, Seen],
+    position: Position,
+    fragment: int,
+    rounding: float = 0.0,
 ) -> tuple[list[Marker], dict[str, Any]]:
-    """The markers with their verdicts, and the new `usual`. `seen` is by island."""
+    """The markers with their verdicts, and the new `usual`. `seen` is by island.
+
+    A delta whose norm is under `rounding` holds no progress, and says nothing of the usual.
+    """
     verdicts: list[Marker] = [
         marker | {"factor": 0.0, "accepted": 1.0, "share": 0.0} for marker in markers
     ]
@@ -67,10 +78,10 @@ def judged(
     for marker in deltas:
         marker["norm"] = max(marker["norm"], seen[marker["island"]].norm)
     history = usual.get(str(fragment), {"rounds": 0, "step": 0, "recent": (0, 1), "peak": (0, 1)})
-    middle = sorted(deltas, key=lambda marker: marker["norm"])[(len(deltas) - 1) // 2]
+    middle = sorted(deltas, key=lambda marker: _size(marker, history))[(len(deltas) - 1) // 2]
     recent, peak = Size(*history["recent"]), Size(*history["peak"])
     longest = _LONG * max(position.plan["every"], recent.steps)
-    peers = [Size(middle["norm"], middle["steps"])] * (len(deltas) > 1)
+    peers = [_size(middle, history)] * (len(deltas) > 1)
     last_step = position.steps[fragment]
     if history["rounds"] >= _HEALTHY:
         _limit_weights(deltas, usual["weight"])
@@ -89,9 +100,20 @@ def judged(
     _give_shares(counted, seen)
     weight = max(marker["weight"] / max(marker["steps"], 1) for marker in counted)
     usual = usual | {"weight": max(weight, usual.get("weight", 0.0))}
-    if middle["accepted"] and middle["norm"]:
-        usual[str(fragment)] = _remembered(history, middle, longest)
-    return verdicts, usual
+    sizes = {marker["island"]: _size(marker, history).shortened(longest) for marker in deltas}
+    if middle["accepted"] and _size(middle, history).norm > rounding:
+        history = _remembered(history, middle, longest)
+    return verdicts, usual | {str(fragment): history | {"islands": sizes}}
+
+
+def _size(marker: Marker, history: dict[str, Any]) -> Size:
+    """Of what counts of a delta, or of that island's recent ones if they were larger.
+
+    An island that accumulates gradients over several rounds has no progress in most of them. If
+    another's updates fall in other rounds, the median of a single round would never be a real one.
+    """
+    before = Size(*history.get("islands", {}).get(marker["island"], (0, 1)))
+    return max(Size(marker["norm"] * marker["accepted"], marker["steps"]), before.faded())
 
 
 def _limit_weights(deltas: list[Marker], usual: float) -> None:
@@ -130,12 +152,12 @@ def _give_shares(counted: list[Marker], seen: Mapping[str, Seen]) -> None:
 
 def _remembered(history: dict[str, Any], middle: Marker, longest: int) -> dict[str, Any]:
     recent, peak = Size(*history["recent"]), Size(*history["peak"])
-    new = Size(middle["norm"] * middle["accepted"], middle["steps"])
+    new = _size(middle, history)
     if new.norm > peak.over(new.steps):
         rise, growth = _rise_of_loss(middle), middle["step"] / max(history["step"], 1)
         is_trusted = history["rounds"] < _HEALTHY or (rise is not None and rise < _HELD)
         most = np.inf if is_trusted else peak.over(new.steps) * max(growth, 1) ** _GROWTH
         peak = Size(min(new.norm, most), new.steps)
-    faded, least = recent._replace(norm=_FADE * recent.norm), _LEAST_OF_PEAK * peak.norm
-    recent = max(new.shortened(longest), faded, peak._replace(norm=least))
+    least = peak._replace(norm=_LEAST_OF_PEAK * peak.norm)
+    recent = max(new.shortened(longest), recent.faded(), least)
     return {"rounds": history["rounds"] + 1, "step": middle["step"], "recent": recent, "peak": peak}

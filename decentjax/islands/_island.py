@@ -288,8 +288,8 @@ class Island:
     def _carry_out(self, model: Model, verb: str, which: Any = None, how: Any = None) -> None:
         taken = None if self._rounds is None else self._pace.take()
         if verb == "send":
-            values, names = model.fetch(self._pieces[which]), self._statistics.names * how
-            statistics = {name: self._statistics.fetch(model, name) for name in names}
+            values = model.fetch(self._pieces[which])
+            statistics = {name: self._statistics.fetch(model, name) for name in how}
             on_first(lambda: self._pace.send(values, statistics, self._made, self.steps))
         elif verb == "merge":
             model.merge(self._pieces[which], how, taken)

@@ -22,6 +22,14 @@ class Offer(NamedTuple):
     fields: dict[str, Any]
 
 
+class Pooled(NamedTuple):
+    """A round's mean of a vector of statistics, in which this island's own had a share."""
+
+    mean: np.ndarray
+    share: float
+    own: np.ndarray
+
+
 class Outcome(NamedTuple):
     """What a round did with this island's offer."""
 
@@ -30,8 +38,7 @@ class Outcome(NamedTuple):
     values: Arrays
     #: The progress that the round has not used up, if any.
     unsent: Arrays | None
-    #: For each vector of statistics, the island's share of the mean, and the rest of the mean.
-    statistics: dict[str, tuple[float, np.ndarray]]
+    statistics: dict[str, Pooled]
 
     @property
     def share(self) -> float:

@@ -1,6 +1,7 @@
 """What is passed to an island, as leaves that it reads and changes."""
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -62,7 +63,9 @@ class Model:
         parts = tree if self.is_stacked else {"params": lists_to_arrays(tree), "optimizer": state}
         self.params = Leaves(parts["params"])
         self.model_state = Leaves(parts.get("model_state"))
-        self._state, self._has_merged = parts["optimizer"], False
+        self._state = parts["optimizer"]
+        #: The `keep` of each merge so far.
+        self._keeps: set[float] = set()
 
     @functools.cached_property
     def optimizer(self) -> Leaves:
@@ -126,6 +129,7 @@ class Model:
 
     def merge(self, pieces: tuple[Piece, ...], keep: float, shifts: Arrays | None) -> None:
         """`x = keep * x + shift`, with the shifts that process 0 has."""
+        self._keeps.add(keep)
         for j, piece in enumerate(pieces):
             old = self.params.all[i := self.params.floating[piece.leaf]]
             like = self.likes[i]
@@ -136,7 +140,7 @@ class Model:
                 placed = devices.placed_like(old, shift, self.is_stacked)
                 change = np.asarray(keep, like.dtype), placed
                 new = devices.update(devices.moved, old, change, piece.rows, self.is_stacked)
-            self.params.all[i], self._has_merged = new, True
+            self.params.all[i] = new
             for copy in self._copies.get(i, ()):
                 state = self.optimizer.all
                 state[copy] = devices.update(devices.following, state[copy], (old, new))
@@ -148,10 +152,11 @@ class Model:
         if COPY in self.roles:
             places = {path: i for i, path in enumerate(self.params.paths)}
             for copy in (i for i, role in enumerate(self.roles) if role == COPY):
-                path = self.optimizer.paths[copy]
-                ends = (path[i:] for i in range(len(path) + 1) if path[i:] in places)
-                if (end := next(ends, None)) is not None:
-                    copies.setdefault(places[end], []).append(copy)
+                path, shape = self.optimizer.paths[copy], np.shape(self.optimizer.all[copy])
+                ends = (places[path[i:]] for i in range(len(path) + 1) if path[i:] in places)
+                for leaf in itertools.islice(ends, 1):
+                    if np.shape(self.params.all[leaf]) == shape:
+                        copies.setdefault(leaf, []).append(copy)
         return copies
 
     def restart_optimizer(self) -> None:
@@ -167,15 +172,26 @@ class Model:
     def result(self) -> tuple[PyTree, PyTree]:
         """The tree and the state that were given, with the changes."""
         state = self.optimizer.tree
-        if self._has_merged and declared(state, "rebased"):
-            # A rule with an anchor takes it afresh, and needs the same one on all workers.
+        if self._keeps and self._needs_new_copies(state):
+            # A rule takes its copies afresh, and needs the same ones on all workers.
             for i in self.params.floating if self.is_stacked else ():
                 self.params.all[i] = devices.update(devices.equalized, self.params.all[i], ())
             state = with_new_copies(state)
         if not self.is_stacked:
-            return self.params.tree if self._has_merged else self._tree, state
+            return self.params.tree if self._keeps else self._tree, state
         parts = {"params": self.params.tree, "model_state": self.model_state.tree}
         return self._tree | parts | {"optimizer": state}, None
+
+    def _needs_new_copies(self, state: PyTree) -> bool:
+        """Unless they have followed a shift that was the same for all workers.
+
+        A new anchor would hide the steps before it from the rule's outer optimizer.
+        """
+        if not (holders := declared(state, "rebased")):
+            return False
+        are_known = len(holders) == len(declared(state, "copies_of_parameters"))
+        have_followed = sum(map(len, self._copies.values())) == self.roles.count(COPY)
+        return not (self._keeps == {1} and are_known and have_followed)
 
 
 def _is_floating(leaf: Any) -> bool:

@@ -71,6 +71,12 @@ class Part(NamedTuple):
         params, optimizer = list(map(np.asarray, params)), list(map(np.asarray, optimizer))
         return cls(params, optimizer, checksum(*map(as_bytes, params + optimizer)))
 
+    @property
+    def rounding(self) -> float:
+        """The norm of a delta that holds nothing but rounding errors of these parameters."""
+        squares = (float(np.finfo(x.dtype).eps) ** 2 * squared_norm(x) for x in self.params)
+        return 4 * math.sqrt(sum(squares))
+
 
 def state_checksum(parts: Sequence[Part]) -> str:
     return checksum(*(part.checksum.encode() for part in parts))

@@ -12,7 +12,8 @@ from decentjax.islands._by_rows import BY_ROWS
 from decentjax.islands._health import Health
 from decentjax.islands._mailbox import Mailbox, Offer
 from decentjax.islands._outer import Arrays, is_finite, squared_norm
-from decentjax.islands._policy import FOR_STATISTICS, LAST_COMPRESSOR
+from decentjax.islands._policy import LAST_COMPRESSOR
+from decentjax.islands._pooling import Pooling
 from decentjax.islands._progress import Progress, merged, pulled_back
 from decentjax.islands._records import Marker
 from decentjax.mixers import Period
@@ -23,8 +24,6 @@ _PATIENCE = 600.0
 _TOO_OLD = 1000
 #: A slow round stretches the period, but not to so many times its length.
 _MISSED_PERIODS = 16
-#: Statistics may take this many bytes a round, however small the deltas are.
-_LEAST_FOR_STATISTICS = 32
 
 
 def first_sends(every: int, count: int, delay: int | None) -> list[int]:
@@ -51,15 +50,15 @@ class _Flight(NamedTuple):
 class Pace:
     """Gives orders, which all processes carry out. A step here is one that this island has made.
 
-    - `["send", fragment, with statistics]`
+    - `["send", fragment, the names of its statistics]`
     - `["merge", fragment, keep]`, or `["mix", name, keep]` for statistics; then `take` has the rest
     - `["recover"]`: the merges before it have dropped this island's progress
     - `["train", steps, the run's step]`
     """
 
-    def __init__(self, mailbox: Mailbox, choices: Choices, statistics_bytes: int) -> None:
+    def __init__(self, mailbox: Mailbox, choices: Choices, statistics: dict[str, int]) -> None:
         replica = mailbox.replica
-        self._mailbox, self._choices, self._statistics_bytes = mailbox, choices, statistics_bytes
+        self._mailbox, self._choices, self._pooling = mailbox, choices, Pooling(statistics, replica)
         self._count, self._round, self._health = len(replica.parts), replica.round, Health()
         first = min(first_sends(self._every, self._count, choices.delay))
         self._due = self._gap() if replica.round else first
@@ -125,13 +124,13 @@ class Pace:
             if free and (waits or called or step >= self._due):
                 self._tally()
                 if not waits or self._owed or any(progress.weight for progress in self._progress):
-                    return ["send", fragment, waits or self._round % self._sharing_period() == 0]
+                    return ["send", fragment, self._statistics_due()]
             return ["train", self._free_steps(step), mailbox.replica.position.step]
 
-    def _sharing_period(self) -> int:
-        """In rounds. A power of two, so that islands with other optimizers still meet."""
-        budget = max(FOR_STATISTICS * self._mailbox.replica.message_bytes, _LEAST_FOR_STATISTICS)
-        return 2 ** math.ceil(math.log2(max(self._statistics_bytes / budget, 1)))
+    def _statistics_due(self) -> list[str]:
+        if self._mailbox.finishing:
+            return list(self._pooling.sizes)
+        return self._pooling.due(self._round, self._mailbox.replica.message_bytes)
 
     def _free_steps(self, step: int) -> int:
         mailbox, gap, delay = self._mailbox, max(self._every // self._count, 1), self._choices.delay
@@ -168,14 +167,17 @@ class Pace:
         if outcome is not None:
             self._errors[fragment], self._shares[fragment] = error, outcome.share
             self._note_what_is_owed(fragment, outcome.marker, outcome.unsent is not None)
-            for name, (share, others) in outcome.statistics.items():
-                self._orders.append((["mix", name, share], others))
+            self._orders += self._pooling.after_round(outcome.statistics)
+        if not (self._flights or self._mailbox.arrivals):  # Else its own may be in those means.
+            own = progress.weight + (outcome.marker["weight"] if outcome else 0)
+            total = progress.weight + replica.position.weights[fragment] - arrival.weight
+            self._orders += self._pooling.after_others(replica, own / max(total, own, 1e-300))
         return ["merge", fragment, keep]
 
     def _note_what_is_owed(self, fragment: int, marker: Marker, is_partial: bool) -> None:
         self._owed.pop(fragment, None)
         can_send_all = self._choices.compressor is None or marker["accepted"] < 1
-        lacks_statistics = self._statistics_bytes and not marker["statistics"]
+        lacks_statistics = self._pooling.sizes.keys() - marker["statistics"].keys()
         is_owed = (is_partial and can_send_all) or lacks_statistics
         if marker.get("is_last"):  # Alone, it gets a clipped delta through, as the limit doubles.
             is_owed = marker["accepted"] < 1 and len(self._mailbox.replica.position.members) == 1

@@ -18,7 +18,7 @@ LAST_COMPRESSOR = name_of_compressor(blockwise(8, 256)) + BY_ROWS
 #: On a bucket, an island uploads in a step at most what this compressor sends in so many steps.
 _BUCKET_COMPRESSOR, _BUCKET_EVERY = blockwise(4), 100
 _SHORTEST_PERIOD = 4
-#: Statistics add at most this share to the deltas' bytes.
+#: Second moments add at most this share to the deltas' bytes.
 FOR_STATISTICS = 1 / 16
 #: The deltas get this share of a link's time.
 _FOR_DELTAS = 0.5

@@ -72,8 +72,8 @@ def pulled_back(
     shift = [pull * (z - x) for z, x in zip(outer, values, strict=True)]
     if error is None:
         return shift, [-piece for piece in shift]
-    for piece, rest in zip(shift, error, strict=True):
-        piece += pull * share / (1 - share) * rest
+    for i, rest in enumerate(error):
+        shift[i] += pull * share / (1 - share) * rest
     return shift, [rest - piece for rest, piece in zip(error, shift, strict=True)]
 
 

@@ -57,7 +57,7 @@ class Statistics:
         if (model.model_state.structure, model.optimizer.structure) == self._structures:
             return self
         new = Statistics(model)
-        if (new.names, new.bytes) != (self.names, self.bytes):
+        if new.bytes != self.bytes:
             raise ValueError("The state must be of the same optimizer and model as in join.")
         return new
 
@@ -66,8 +66,8 @@ class Statistics:
         return list(self._vectors)
 
     @property
-    def bytes(self) -> int:
-        return 4 * sum(vector.size for vector in self._vectors.values())
+    def bytes(self) -> dict[str, int]:
+        return {name: 4 * vector.size for name, vector in self._vectors.items()}
 
     def fetch(self, model: Model, name: str) -> np.ndarray:
         part, places, _ = self._vectors[name]

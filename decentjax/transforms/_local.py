@@ -47,6 +47,11 @@ class OuterState(NamedTuple):
     anchored: jax.Array | None
     clock: Clock | None
 
+    @property
+    def copies_of_parameters(self) -> tuple[str, ...]:
+        """The fields that an island moves with the parameters."""
+        return ("anchor",)
+
     def rebased(self) -> "OuterState":
         return self._replace(anchored=optax.tree.zeros_like(self.anchored))
 

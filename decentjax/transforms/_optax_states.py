@@ -31,7 +31,12 @@ _ISLANDS_ROLES = dict.fromkeys(("z", "x0", "params0", "init_params", "init_parti
 _ISLANDS_ROLES |= dict.fromkeys(("mu", "trace", "exp_avg"), MOMENTUM)
 #: An optimizer with one of these fields makes updates that don't depend on the gradient's scale.
 _NORMALISING = ("mu", "nu", "v", "e_g", "step_sizes", "sum_of_squares")
-_SCHEDULES = ("ScaleByScheduleState", "WrappedScheduleState")
+_SCHEDULES = (
+    "ScaleByScheduleState",
+    "WrappedScheduleState",
+    "WeightDecaySchedule",
+    "AddNoiseState",
+)
 
 
 def _is_named_tuple(node: Any) -> bool:
@@ -51,9 +56,13 @@ def roles_of_fields(node: Any) -> dict[str, str]:
 
 
 def _roles_between_islands(node: Any) -> dict[str, str]:
-    roles = roles_of_fields(node)
+    """Islands differ in age, so they share a second moment only with all that it is scaled by.
+
+    That is not known of others' states, and Prodigy's is scaled by its estimate of the rate.
+    """
     if not _is_of_optax(node):
-        return roles
+        return dict.fromkeys(getattr(node, "copies_of_parameters", ()), COPY)
+    roles = {} if type(node).__name__ == "ProdigyState" else roles_of_fields(node)
     count = {"count": COUNT} if SECOND_MOMENT in roles.values() else {}
     return _ISLANDS_ROLES | count | {field: role for field, role in roles.items() if role != WHOLE}
 

@@ -1,5 +1,6 @@
 """The plan that a run takes with no settings."""
 
+import threading
 import time
 import types
 
@@ -106,11 +107,15 @@ def test_all_islands_change_to_a_plan_for_the_slow_one_at_one_round(url):
                 return plan if 0 < plan["round"] < round_ else None
 
             until(step)
-            return step(), island.finish(params[0])
+            # Once one has left, the other's rounds may change the plan again.
+            plan, shown = step(), status(url)["plan"]
+            both_looked.wait(60)
+            return plan, shown
 
-    (first, _), (second, _) = together(lambda: train(url, "a"), lambda: train(link, "b"))
+    both_looked = threading.Barrier(2)
+    (first, shown), (second, _) = together(lambda: train(url, "a"), lambda: train(link, "b"))
     assert first == second and first["every"] > 8
-    assert status(url)["plan"]["every"] == first["every"]
+    assert shown["every"] == first["every"]
 
 
 C = dj.compression

@@ -139,3 +139,20 @@ def test_a_fast_islands_short_last_delta_is_not_clipped_to_a_slow_ones_size():
     position = Position(20, "", 100, 0.0, {}, [100], [0.0], plan, usual)
     seen = {"fast": Seen(5.0, np.ones(1), {})}
     assert judged([marker("fast", 1, 5.0)], seen, position, 0)[0][0]["accepted"] == 1
+
+
+@pytest.mark.parametrize("idle", [0.0, 1e-7])
+def test_islands_whose_updates_fall_in_different_rounds_are_healthy(idle):
+    """As under gradient accumulation over eight rounds. `idle` is what rounding leaves."""
+    usual = {}
+    for round_ in range(40):
+        norms = {name: 1.0 if round_ % 8 == turn else idle for name, turn in [("a", 3), ("b", 7)]}
+        seen = {name: Seen(norm, np.full(1, norm), {}) for name, norm in norms.items()}
+        markers = [marker(name, 4, norm) | {"step": 4 * round_ + 4} for name, norm in norms.items()]
+        position = Position(
+            round_, "", 4 * round_, 0.0, {}, [4 * round_], [0.0], {"every": 4}, usual
+        )
+        verdicts, usual = judged(markers, seen, position, 0, 1e-6)
+        assert [verdict["accepted"] for verdict in verdicts] == [1, 1]
+    seen["a"], markers[0] = Seen(100.0, np.ones(1), {}), markers[0] | {"norm": 100.0}
+    assert judged(markers, seen, position, 0, 1e-6)[0][0]["accepted"] == 0

@@ -15,7 +15,7 @@ import decentjax as dj
 from decentjax.cli import main
 from decentjax.transforms import Plan
 from decentjax.workers import zeros_for
-from tests.islands.helpers import PLAIN, Walker, together
+from tests.islands.helpers import PLAIN, Walker, together, until
 
 SGD, ONES = dj.allreduce(optax.sgd(1.0)), np.ones(16, "f")
 
@@ -218,3 +218,72 @@ def test_the_state_of_another_optimizer_is_refused(url):
         params, _ = island.join(start, state=optax.adam(1.0).init(start))
         with pytest.raises(ValueError, match="same optimizer"):
             island.step(params, state=optax.sgd(1.0, 0.9).init(start))
+
+
+@pytest.mark.parametrize(
+    ("tx", "steps"),
+    [(optax.contrib.prodigy(), 30), (dj.by_name("accum_adam", 1, 0.01), 10)],
+    ids=["prodigy", "accum_adam"],
+)
+def test_a_joiner_keeps_moments_whose_scale_the_run_does_not_have(url, tx, steps):
+    def train(place, steps, start):
+        options = {"batch_size": 4, "workers": 1, "island": place and dj.Island(place, **PLAIN)}
+        return dj.fit(climb, start, tx, ONES, steps=steps, **options).params
+
+    first = train(url, steps, np.zeros(1))
+    np.testing.assert_allclose(train(url, 2 * steps, np.zeros(1)), train(None, steps, first), 1e-3)
+
+
+def test_a_joiners_weight_decay_follows_the_run(url):
+    decay = optax.add_decayed_weights(optax.piecewise_constant_schedule(0.1, {10: 0.0}))
+    for steps in (20, 40):
+        w, _ = own_loop(url, optax.chain(decay, optax.sgd(1.0)), jnp.zeros_like, steps, jnp.ones(1))
+    assert w[0] == pytest.approx(0.9**10)
+
+
+def test_merges_hide_no_steps_from_a_rules_outer_optimizer(url):
+    tx = dj.local_sgd(optax.sgd(1.0), 10, outer=optax.sgd(0.7, 0.9, nesterov=True))
+    options = {"batch_size": 4, "workers": 2, "steps": 30}
+    island = dj.Island(url, every=3, delay=1, **PLAIN)
+    alone, found = (
+        dj.fit(climb, np.zeros(1), tx, ONES, island=x, **options) for x in (None, island)
+    )
+    assert found.params == pytest.approx(alone.params) and alone.params > 50
+
+
+def with_statistics(url, name):
+    """`train(steps, value)` sets the model's state to `value`. It returns the island's state."""
+
+    def losses(w, _, x, key, mask):
+        return w[0] * x, x.mean()
+
+    trainer = dj.Trainer(losses, dj.allreduce(optax.adam(0.01)), workers=1)
+    island = dj.Island(url, name=name, every=1, **PLAIN | {"grace": 0.2})
+    state = island.join(trainer.init(np.zeros(500, "f"), np.float32(0)))
+
+    def train(steps, value):
+        nonlocal state
+        for _ in range(steps):
+            state = island.step(trainer.step(state, np.full(1, value, "f"))[0])
+        return state
+
+    return island, train
+
+
+def test_the_last_island_to_finish_counts_in_the_statistics_by_its_tokens(url):
+    (fast, train_fast), (slow, train_slow) = (with_statistics(url, name) for name in "ab")
+    with fast, slow:
+        slow._pace._due = 99  # It stalls before its first round.
+        state = train_slow(1, 100.0)
+        fast.finish(train_fast(99, 0.0))
+        until(lambda: slow._rounds.replica.position.weight == 99)
+        assert slow.finish(state)["model_state"][0] == pytest.approx(1)
+
+
+def test_batch_statistics_go_with_every_round_though_moments_are_too_large_to(url):
+    island, train = with_statistics(url, "a")
+    with island:
+        for round_ in range(1, 6):
+            state = train(1, round_)
+            until(lambda: island._rounds.replica.round == round_)  # noqa: B023
+            assert island.shared(state)["model_state"][0] == round_
