@@ -13,8 +13,8 @@ import numpy as np
 #: A round's requests take about so many times as long as reading a commit.
 _REQUESTS = 5
 #: Where training runs on the CPU too, the rounds' arithmetic gets one part in so many of the time.
-#: Requests and merging cost about twice as much again, so training loses about an eighth.
-_CPU_PARTS = 24
+#: Requests and merging cost about three times as much again, so training loses about an eighth.
+_CPU_PARTS = 32
 #: A transfer tells the link's speed only if it takes this many times a request's latency.
 _LONG = 3
 #: With fewer bytes it is about as large as those requests, so it was the store that was slow.
@@ -37,6 +37,10 @@ class Median:
     @property
     def least(self) -> float:
         return min(self._values, default=0.0)
+
+    @property
+    def most(self) -> float:
+        return max(self._values, default=0.0)
 
     @property
     def is_settled(self) -> bool:
@@ -64,11 +68,11 @@ class Meter:
     def transfer(self, way: str, size: int) -> Iterator[None]:
         began = time.monotonic()
         yield
-        seconds, latency = time.monotonic() - began, self._latencies[way].value
-        if size and latency:
+        seconds, latency = time.monotonic() - began, self._latencies[way]
+        if size and latency.value:
             speed, is_full = self._links[way]
-            speed.add(size / max(seconds - latency, seconds / _LONG, 1e-9))
-            is_full.add(seconds > _LONG * latency and size >= _LARGE)
+            speed.add(size / max(seconds - latency.least, seconds / _LONG, 1e-9))
+            is_full.add(seconds > _LONG * latency.value and size >= _LARGE)
 
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:
@@ -83,9 +87,12 @@ class Meter:
         self._computed = np.zeros(2)
 
     def _link(self) -> tuple[float, bool]:
-        """The slower way that is full. If neither is, all that is known is a lower bound."""
-        full = [speed.value for speed, is_full in self._links.values() if is_full.value]
-        return min(full, default=max(x.value for x, _ in self._links.values())), bool(full)
+        """The slower way that is full. If neither is, all that is known is a lower bound.
+
+        The fastest transfer counts, since the others may have shared the link with a snapshot.
+        """
+        full = [speed.most for speed, is_full in self._links.values() if is_full.value]
+        return min(full, default=max(x.most for x, _ in self._links.values())), bool(full)
 
     def seconds(self, size: int) -> float:
         """How long a round of `size` bytes takes."""

@@ -80,7 +80,8 @@ class Policy:
         """For the rounds after `round_`, from what its islands have measured."""
         figures, count = [marker["figures"] for marker in markers], len(self.fragments)
         turns = (round_ + 1 - current["round"]) // count
-        rules = _CHANGES if current["round"] else (_FIRST_CHANGE, *_CHANGES)
+        is_guess = current["round"] < count * _FIRST_CHANGE[0]  # It rests on few rounds, or none.
+        rules = (_FIRST_CHANGE, *_CHANGES) if is_guess else _CHANGES
         tolerance = min((factor for least, factor in rules if turns >= least), default=None)
         is_measured = all(x.get("step_seconds") and x.get("round_seconds") for x in figures)
         if tolerance is None or not figures or not is_measured or len(self.given) == 2:
@@ -91,7 +92,10 @@ class Policy:
         link = min((x["link"] for x in figures if x.get("is_link_full")), default=math.inf)
         # Each island's link carries all the islands' deltas: its own up, and the others' down.
         budget = _FOR_DELTAS * fastest * link / len(figures)
-        wanted, size = self.plan(math.ceil(count * slowest / fastest), budget)
+        steps = count * slowest / fastest
+        # A round's transfers come on top of its requests, so their share of the period is added.
+        on_link = min(self.plan(math.ceil(steps), budget)[1] / budget, 1) * _FOR_DELTAS
+        wanted, size = self.plan(math.ceil(steps / (1 - on_link)), budget)
         sent = self._delta_bytes(current["compressor"]) / current["every"]
         periods = sorted([wanted["every"], current["every"]])
         # Too many bytes are measured against the budget, or the plan would flip between two rungs.

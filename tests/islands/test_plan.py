@@ -49,6 +49,19 @@ def test_the_slowest_link_carries_all_deltas_in_half_of_the_time(islands, link):
     assert link / 4 < islands * bytes_a_step(plan) <= link / 2
 
 
+def test_the_period_has_room_for_a_rounds_requests_and_its_transfers():
+    plan = fitted([island(1, 20, link=1e5)] * 2)
+    transfers = 2 * bytes_a_step(plan) * plan["every"] / 1e5
+    assert transfers > 10 and 20 + transfers == pytest.approx(plan["every"], rel=0.15)
+
+
+@pytest.mark.parametrize(("made_at", "changes"), [(3, True), (8, False)])
+def test_a_plan_from_the_first_few_rounds_is_fitted_again(made_at, changes):
+    policy = Policy(FRAGMENTS, {}, False)
+    plan = policy.plan(20)[0] | {"round": made_at}
+    assert (policy.next_plan(plan, made_at + 8, [island(1, 36)]) != plan) == changes
+
+
 def test_what_is_given_is_kept_and_the_policy_chooses_the_rest():
     slow = [island(link=2e4), island()]
     plan = fitted(slow, {"every": 50})
@@ -77,9 +90,9 @@ def test_a_slow_store_is_not_taken_for_a_slow_link(monkeypatch, write, size, upl
     clock = types.SimpleNamespace(monotonic=lambda: clock.now, now=0.0)
     monkeypatch.setattr(_meter, "time", clock)
     meter = _meter.Meter()
-    for _ in range(3):
+    for beside_a_snapshot in (False, False, True, True):
         with meter.transfer("up", size):
-            clock.now += upload
+            clock.now += upload * (3 if beside_a_snapshot and link else 1)
         with meter.request("up"):
             clock.now += write
         with meter.request("down"):
