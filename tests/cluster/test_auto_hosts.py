@@ -76,15 +76,18 @@ def seen_in(output):
 
 
 def test_all_that_crosses_the_link_is_within_the_budget_but_for_packets_headers(outputs):
-    seen, (*counted, _) = seen_in(outputs[0])
+    seen, (*counted, at_end, _) = seen_in(outputs[0])
     history = seen["history"]
     assert seen["budgeted"]["local_size"] == 2 and history["loss"][-1] < 0.3 * history["loss"][0]
     # A host has two workers. One average of the model would be over a third of all this.
     crossed, payload = (
         counted[-1] - counted[0],
-        history["bytes_sent"][-1] - history["bytes_sent"][0],
+        history["bytes_sent"][-2] - history["bytes_sent"][0],
     )
-    assert 2 * payload < crossed < 2 * 360 * 4000 * 1.15
+    assert 2 * payload < crossed < 2 * 320 * 4000 * 1.15
+    # Two machines differ even after a round, so the last entry averages the model once.
+    one_average = 2 * (4 - 1) / 4 * 4 * 512**2
+    assert at_end - counted[-1] < (2 * 40 * 4000 + one_average) * 1.15
 
 
 def test_only_the_first_weights_that_differ_cross_the_link(outputs):
