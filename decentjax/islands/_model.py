@@ -1,7 +1,6 @@
 """What is passed to an island, as leaves that it reads and changes."""
 
 import functools
-import itertools
 import operator
 from typing import Any
 
@@ -154,9 +153,9 @@ class Model:
             for copy in (i for i, role in enumerate(self.roles) if role == COPY):
                 path, shape = self.optimizer.paths[copy], np.shape(self.optimizer.all[copy])
                 ends = (places[path[i:]] for i in range(len(path) + 1) if path[i:] in places)
-                for leaf in itertools.islice(ends, 1):
-                    if np.shape(self.params.all[leaf]) == shape:
-                        copies.setdefault(leaf, []).append(copy)
+                leaf = next(ends, None)
+                if leaf is not None and np.shape(self.params.all[leaf]) == shape:
+                    copies.setdefault(leaf, []).append(copy)
         return copies
 
     def restart_optimizer(self) -> None:
