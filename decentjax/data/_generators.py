@@ -1,9 +1,11 @@
 """The random generators that a loader without a state may shuffle with."""
 
+import contextlib
 import functools
+import inspect
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,7 +33,26 @@ def _generators(loader: Any) -> dict[str, _Methods]:
         for name, value in getattr(owner, "__dict__", {}).items():
             if methods := _methods(value):
                 found[path if name == "generator" else f"{path}.{name}"] = methods
+    for name, value in _variables(getattr(type(loader), "__iter__", loader), set()):
+        if methods := _methods(value):
+            found[f"variable.{name}"] = methods
     return found
+
+
+def _variables(function: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """What a function names or has bound, and so on for the functions of its module among those."""
+    if isinstance(function, functools.partial):
+        bound = [*enumerate(function.args), *function.keywords.items()]
+        yield from ((f"argument.{name}", value) for name, value in bound)
+        yield from _variables(function.func, seen)
+    elif inspect.isfunction(function) and function not in seen:
+        seen.add(function)
+        with contextlib.suppress(ValueError):  # A variable that has no value yet.
+            named = inspect.getclosurevars(function)
+            for name, value in {**named.globals, **named.nonlocals}.items():
+                yield f"{function.__name__}.{name}", value
+                if inspect.isfunction(value) and value.__globals__ is function.__globals__:
+                    yield from _variables(value, seen)
 
 
 def _methods(value: Any) -> _Methods | None:
@@ -47,9 +68,10 @@ def _methods(value: Any) -> _Methods | None:
     return None
 
 
-def random_states(loader: Any) -> dict[str, Any]:
-    """As JSON."""
-    return {name: to_json(get()) for name, (get, _) in _generators(loader).items()}
+def random_states(loader: Any, names: Container[str] | None = None) -> dict[str, Any]:
+    """As JSON: all of them, or those that are named."""
+    found = _generators(loader).items()
+    return {name: to_json(get()) for name, (get, _) in found if names is None or name in names}
 
 
 def restore_random_states(loader: Any, states: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ class Pass:
         batch = _END if self._ended else next(self._batches, _END)
         if self._is_new:
             now, self._is_new = random_states(self._data), False
-            self._random = {name: old for name, old in self._random.items() if old != now[name]}
+            self._random = {name: old for name, old in self._random.items() if old != now.get(name)}
         if batch is _END:
             self._ended = True
             return None
@@ -78,10 +78,9 @@ class Pass:
 
     def next_start(self) -> dict[str, Any]:
         """The position that the next epoch starts from, which says how it is shuffled."""
-        states = random_states(self._data)
         lasts = not (callable(self._data) or isinstance(self._data, Iterator))
         loader = saved_state(self._data) if lasts else None
-        return {"loader": loader, "random": {name: states[name] for name in self._random}}
+        return {"loader": loader, "random": random_states(self._data, self._random)}
 
     def _skip(self, position: dict[str, Any]) -> bool:
         """Read what was trained on, and tell whether it ends as it did then."""

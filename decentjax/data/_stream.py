@@ -115,11 +115,11 @@ class StreamFeed:
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Undo the block's draws from the loader's generators, as a resumed run lacks them."""
-        used, states = (self.position or {}).get("random", {}), random_states(self.data)
+        states = random_states(self.data, (self.position or {}).get("random", {}))
         try:
             yield
         finally:
-            restore_random_states(self.data, {name: states[name] for name in states.keys() & used})
+            restore_random_states(self.data, states)
 
     def fingerprints(self) -> list[tuple[int, Any]]:
         return []

@@ -20,7 +20,7 @@ from decentjax.islands._mailbox import Offer, Outcome, Pooled
 from decentjax.islands._meter import Meter
 from decentjax.islands._outer import Arrays, pack, squared_norm
 from decentjax.islands._policy import Policy
-from decentjax.islands._records import Marker, checksum, name_of
+from decentjax.islands._records import Marker, checksum, delta_of, name_of
 from decentjax.islands._replica import Replica, needed, shares_in
 from decentjax.islands._store import DamageError
 from decentjax.islands._threads import in_background, quietly, side_by_side
@@ -64,7 +64,7 @@ class Ballot:
         assert own is not None
         if own["checksum"]:
             with self.meter.transfer("up", len(data := self.data[own["checksum"]])):
-                self.log.write_data(round_, f"delta.{self.island}", data)
+                self.log.write_data(round_, delta_of(self.island), data)
         self._may_count = True
         self.fetch_early()
         with self.meter.request("up"):
@@ -108,7 +108,7 @@ class Ballot:
         size = self.replica.fragment.delta_bytes(self.replica.position.plan["compressor"])
         with contextlib.suppress(DamageError, StoreError), self.meter.transfer("down", size):
             most = _WITH_STATISTICS * size
-            data = self.log.read_unchecked(self.replica.round, f"delta.{island}", most)
+            data = self.log.read_unchecked(self.replica.round, delta_of(island), most)
             self.data[checksum(data)] = data
             return True
         return False
@@ -148,10 +148,9 @@ class Ballot:
 
     def download(self, markers: Sequence[Marker]) -> dict[str, DamageError]:
         """Fetch the deltas that aren't here yet. Returns what is wrong, by island."""
-        if self._early is not None and any(m["checksum"] not in self.data for m in markers):
+        if self._early is not None and self._lacking(markers):
             self._early.result()
-        markers = [m for m in markers if m["checksum"] and m["checksum"] not in self.data]
-        faults = {}
+        markers, faults = self._lacking(markers), {}
         with self.meter.transfer("down", sum(map(self.replica.data_bytes, markers))):
             reads = side_by_side(lambda marker: self.replica.download(self.log, marker), markers)
             for marker, read in zip(markers, reads, strict=True):
@@ -160,6 +159,9 @@ class Ballot:
                 except DamageError as error:
                     faults[marker["island"]] = error
         return faults
+
+    def _lacking(self, markers: Sequence[Marker]) -> list[Marker]:
+        return [m for m in markers if m["checksum"] and m["checksum"] not in self.data]
 
     def entries(self, listing: Listing) -> list[Entry]:
         return [entry for entry in listing.of("marker") if entry.number == self.replica.round]

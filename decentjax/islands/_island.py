@@ -191,11 +191,11 @@ class Island:
         self._structure, self._likes = model.params.structure, model.likes
         if not model.params.floating:
             raise ValueError("params has no floating-point leaf to share.")
-        self._statistics = Statistics(model, model.batch_statistics)
         entrance = Entrance(self.store, self._settings, model.like, model.describe())
         own_step = first_entry(tree["step"]) if model.is_stacked else None
         try:
-            pieces, needs_values = on_first(entrance.open)
+            pieces, needs_values, shared = on_first(entrance.open)
+            self._statistics = Statistics(model, [model.batch_statistics[i] for i in shared])
             cut = cut_of({"fragments": pieces})
             values = [model.fetch(pieces) for pieces in cut.fragments if needs_values]
             names = [name for name in self._statistics.names if name == MODEL_STATE]
@@ -328,9 +328,9 @@ class Island:
             raise TypeError("Pass state= to all of join, step and finish, or to none of them.")
 
     def _take_shared(self, model: Model, rounds: Rounds | None, statistics: list[str]) -> None:
-        replica, model.is_reset = None if rounds is None else rounds.replica, True
+        replica = None if rounds is None else rounds.replica
         for i, pieces in enumerate(self._pieces):
-            model.merge(pieces, 0.0, None if replica is None else replica.parts[i].params)
+            model.replace(pieces, None if replica is None else replica.parts[i].params)
         self._take_statistics(model, rounds, statistics)
 
     def _take_statistics(self, model: Model, rounds: Rounds | None, names: list[str]) -> None:

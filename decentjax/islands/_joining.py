@@ -41,16 +41,21 @@ class Entrance:
         """`own` describes the model."""
         self.log, self._settings, self._like, self._own = Log(store), settings, like, own
 
-    def open(self) -> tuple[Any, bool]:
-        """Returns the run's fragments, and whether `enter` needs this island's parameters."""
+    def open(self) -> tuple[Any, bool, list[int]]:
+        """Returns the run's fragments, whether `enter` needs this island's parameters, and which of
+        its batch statistics the run shares.
+        """
         host_device()
         self.log.store.open(make=True)
         # Some servers would make a missing bucket for a write, so this comes first.
         self._listing = self.log.listing()
-        self._fit(self.log.describe())
+        run, own = self.log.describe(), self._own["model_state"]
+        shared = [i for i, leaf in enumerate(own) if not runs.keeps_local(run, leaf["path"])]
+        self._own["model_state"] = [own[i] for i in shared]
+        self._fit(run)
         self._probe = in_background(self.log.require_atomic_creation)
         has_start = not self.log.run or self.log.run["start"]["checksums"]
-        return self._cut.fragments, bool(has_start and not self._listing.floor)
+        return self._cut.fragments, bool(has_start and not self._listing.floor), shared
 
     def _fit(self, run: dict[str, Any] | None) -> None:
         store, settings, like = self.log.store, self._settings, self._like

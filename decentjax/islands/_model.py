@@ -76,7 +76,7 @@ class Model:
         self.model_state = Leaves(parts.get("model_state"))
         self._state = parts["optimizer"]
         #: Whether there was a merge, and whether the island has gone back to the run's model.
-        self._is_merged = self.is_reset = False
+        self._is_merged = self._is_reset = False
 
     @functools.cached_property
     def optimizer(self) -> Leaves:
@@ -166,6 +166,11 @@ class Model:
                 state, how = self.optimizer.all, (rows, self.is_stacked, averages)
                 state[place] = devices.update(devices.following, state[place], (old, new), *how)
 
+    def replace(self, pieces: tuple[Piece, ...], values: Arrays | None) -> None:
+        """Take the values that process 0 has."""
+        self._is_reset = True
+        self.merge(pieces, 0.0, values)
+
     @functools.cached_property
     def _copies(self) -> dict[int | None, list[_Copy]]:
         """By the parameter's leaf. Those of None match no parameter, as under `optax.flatten`."""
@@ -193,7 +198,7 @@ class Model:
             for place, rows in self._copies.get(i, ()):
                 new, how = (self.params.all[i],), (rows, self.is_stacked)
                 state[place] = devices.update(_replaced, state[place], new, *how)
-        self.is_reset = True
+        self._is_reset = True
 
     def result(self) -> tuple[PyTree, PyTree]:
         """The tree and the state that were given, with the changes."""
@@ -207,7 +212,7 @@ class Model:
 
     def _with_new_copies(self, state: PyTree) -> PyTree:
         """A rule takes afresh the copies that haven't followed, and needs equal workers for it."""
-        have_followed = not self.is_reset and None not in self._copies
+        have_followed = not self._is_reset and None not in self._copies
         state = after_shift(state) if have_followed else with_new_copies(state)
         if self.is_stacked and any(
             map(operator.is_not, jax.tree.leaves(state), self.optimizer.all)

@@ -93,6 +93,11 @@ def name_of(island: str) -> str:
     return island.partition(".")[2]
 
 
+def delta_of(island: str) -> str:
+    """The name of its delta among a round's data."""
+    return f"delta.{island}"
+
+
 def incarnation_of(island: str) -> int:
     return int(island.partition(".")[0])
 

@@ -10,7 +10,7 @@ import numpy as np
 from decentjax.islands._guard import Seen
 from decentjax.islands._log import Log
 from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum
-from decentjax.islands._records import Marker, Position
+from decentjax.islands._records import Marker, Position, delta_of
 from decentjax.islands._store import DamageError
 
 #: About so many entries of a delta stand for it when it is compared with others.
@@ -73,7 +73,7 @@ class Replica:
         return delta + 4 * sum(marker["statistics"].values())
 
     def download(self, log: Log, marker: Marker) -> memoryview:
-        name, size = f"delta.{marker['island']}", self.data_bytes(marker)
+        name, size = delta_of(marker["island"]), self.data_bytes(marker)
         return log.read_data(self.round, name, size, marker["checksum"])
 
     def statistics_in(self, marker: Marker, data: Any) -> dict[str, np.ndarray]:

@@ -128,6 +128,13 @@ def require_same_model(run: dict[str, Any], own: dict[str, Any], store: Any) -> 
             raise ValueError(f"The run in {store} has the same leaves, but in another order.")
 
 
+def keeps_local(run: dict[str, Any] | None, path: list[str]) -> bool:
+    """A leaf of the model's state that started with an infinity does, even once it is finite."""
+    if run is None or any(leaf["path"] == path for leaf in run["model_state"] or ()):
+        return False
+    return path in (run["local"] or ())
+
+
 def _require_same_leaves(theirs: dict[Any, str], ours: dict[Any, str], store: Any) -> None:
     for path in (path for path in theirs | ours if theirs.get(path) != ours.get(path)):
         raise ValueError(

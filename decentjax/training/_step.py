@@ -27,7 +27,7 @@ from decentjax.workers import Placement, Regions, Traced, Workers, compiled_for_
 def averaged(state: State, workers: Workers, is_last: Any = True) -> tuple[PyTree, PyTree]:
     """The whole parameters and the model's state, in arrays of this process where possible."""
     params = state["params"]
-    if any(auto.has_rounds for auto in auto_states(state["optimizer"])):
+    if is_last is not True and any(auto.has_rounds for auto in auto_states(state["optimizer"])):
         params = compiled_for_each(last_shared, workers.placement)(
             state["optimizer"], params, workers.replicate(is_last)
         )

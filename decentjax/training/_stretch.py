@@ -157,8 +157,7 @@ class Stretch:
             _, draw = regions.compute(self._draw, state, *place)
             return step.forward(regions, state, draw)
 
-        own = run.state, run.cursor, shard.share
-        return self.step.trace(body, own, shard.pool, frozen).result
+        return self._trace(body, run.state, run.cursor, shard, frozen).result
 
     def baseline(self, run: Run, shard: Shard, frozen: PyTree) -> Any:
         """The damper's state, for an island that won't make the run's first step."""
@@ -170,17 +169,15 @@ class Stretch:
         def body(_: Step, regions: Regions, *own: Any) -> Any:
             return regions.compute(measure, *own)
 
-        own = run.state, run.cursor, shard.share
-        return self.step.trace(body, own, shard.pool, frozen).result
+        return self._trace(body, run.state, run.cursor, shard, frozen).result
+
+    def _trace(self, body: Any, state: State, cursor: Cursor, shard: Shard, frozen: Any) -> Traced:
+        return self.step.trace(body, (state, cursor, shard.share), shard.pool, frozen)
 
     @functools.cached_property
     def _traced(self) -> Any:
         """One step, jitted so that `outlined` and the step itself share one trace."""
-
-        def trace(state: State, cursor: Cursor, shard: Shard, frozen: PyTree) -> Traced:
-            return self.step.trace(self._body, (state, cursor, shard.share), shard.pool, frozen)
-
-        return jax.jit(trace, inline=True)
+        return jax.jit(functools.partial(self._trace, self._body), inline=True)
 
     def _body(self, step: Step, regions: Regions, state: State, cursor: Cursor, share: Any) -> Any:
         cursor, draw = regions.compute(self._draw, state, cursor, share)

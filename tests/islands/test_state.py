@@ -181,6 +181,21 @@ def test_a_mask_with_infinities_stays_local_and_the_start_has_batch_statistics(u
         assert found["mean"] == mean and found["mask"].tolist() == [0, -np.inf]
 
 
+def test_a_running_maximum_that_starts_infinite_does_not_keep_an_island_from_resuming(
+    url, tmp_path
+):
+    def losses(w, state, x, key, mask):
+        return climb(w, x), {"mean": x.mean(), "top": jnp.maximum(state["top"], x.max())}
+
+    start = {"top": np.float32(-np.inf), "mean": np.float32(7)}
+    options = {"batch_size": 4, "workers": 1, "model_state": start}
+    options["checkpoint_dir"] = tmp_path / "checkpoints"
+    for steps in (4, 8):
+        island = dj.Island(url)
+        result = dj.fit(losses, np.zeros(1), SGD, 3 * ONES, island=island, steps=steps, **options)
+    assert result.model_state == {"mean": 3, "top": 3} and island.steps == 8
+
+
 def test_frozen_weights_must_be_the_runs_and_come_from_like(url):
     def train(base, steps):
         start, island = {"base": base, "adapter": np.zeros(1)}, dj.Island(url, **PLAIN)

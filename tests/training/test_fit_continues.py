@@ -1,5 +1,6 @@
 """A folder goes on only with its own experiment, and a loader from where it was."""
 
+import functools
 import random
 
 import grain
@@ -103,6 +104,21 @@ class ByItsOwnGenerator:
         return iter(self.rng.permutation(80).reshape(-1, 8))
 
 
+def by_closure():
+    def order():
+        return rng.permutation(80)
+
+    rng = np.random.default_rng(0)
+    return lambda epoch: order().reshape(-1, 8)
+
+
+def by_partial():
+    def batches(rng, epoch):
+        return rng.permutation(80).reshape(-1, 8)
+
+    return functools.partial(batches, np.random.default_rng(0))
+
+
 def test_an_evaluation_that_draws_from_the_loaders_generator_changes_no_order(tmp_path):
     """As iterating any `DataLoader` does."""
     options = {"evaluate": lambda _: {"drawn": np.random.random()}, "log_every": 5}
@@ -116,6 +132,8 @@ def test_an_evaluation_that_draws_from_the_loaders_generator_changes_no_order(tm
     [
         by_numpy,
         ByItsOwnGenerator,
+        by_closure,
+        pytest.param(by_partial, marks=pytest.mark.slow),
         pytest.param(by_batch_sampler, marks=pytest.mark.slow),
         pytest.param(by_python, marks=pytest.mark.slow),
         pytest.param(by_torch, marks=pytest.mark.slow),
