@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+import dataclasses
 import functools
 import pickle
 
@@ -45,6 +46,28 @@ def test_scikit_learns_checks(estimator, check):
 
 def test_column_names_are_checked():
     check_dataframe_column_names_consistency("DampedRegressor", DampedRegressor(**UNSORTED))
+
+
+class Centred(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(1)((x - 128) / 128)
+
+
+@dataclasses.dataclass
+class Unhashable:
+    rate: float
+
+    def __call__(self, step):
+        return self.rate
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.int32, marks=pytest.mark.slow)])
+def test_narrow_integers_are_predicted_as_the_same_numbers_under_any_schedule(dtype):
+    pixels = np.arange(192, dtype=np.uint8).reshape(64, 3)
+    model = DampedRegressor(Centred(), learning_rate=Unhashable(0.01), max_epochs=1, **UNSORTED)
+    model.fit(pixels.astype(dtype), Y)
+    assert_close(model.predict(pixels), model.predict(pixels.astype(float)))
 
 
 def zeros(outputs):

@@ -59,6 +59,8 @@ def load(
         saved = source.leaves(part, True)
         if is_model:
             saved |= source.leaves("model_state", False)
+            for path, _, _ in walk(rngs):  # A loop of the user's own saves them with the model.
+                saved.pop(path, None)
         if like is None:
             return _nested({path: _array(leaf, None) for path, leaf in saved.items()})
         wanted = {path: leaf for path, leaf, is_leaf in walk(like) if is_leaf}

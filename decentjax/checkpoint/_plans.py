@@ -1,4 +1,4 @@
-"""A resumed run keeps `auto`'s plan, unless it has a new budget or another number of workers.
+"""A resumed run keeps `auto`'s plan, unless it has a new budget, or other workers or machines.
 
 The shape of a state depends on its plan. So a checkpoint is read under the plans that saved it. The
 same goes for `streaming_diloco`, if it was saved with whole leaves and would now cut them.
@@ -46,12 +46,26 @@ def read_with_plans(
     state, records = read(as_saved(like, saved, workers)), saved.get("plans", [])
     found, plans = auto_states(state), [auto.plan for auto in wanted]
     for i, record in enumerate(records if saved["workers"] == workers.size else ()):
-        if found[i].plan and wanted[i].budget in (None, record["budget"]):
-            plans[i] = found[i].plan
+        plan, is_same_budget = found[i].plan, wanted[i].budget in (None, record["budget"])
+        if plan and is_same_budget and _fits_machines(plan, wanted[i], workers):
+            plans[i] = plan
     pairs = zip(found, plans, strict=True)
     if any(old.has_rounds and not (new and new.every) for old, new in pairs):
         state = _in_agreement(state, workers)
-    return _with_plans(state, plans, workers)
+    likes = iter(wanted)
+    return map_auto_states(lambda x: _boxed_as(x, next(likes)), _with_plans(state, plans, workers))
+
+
+def _fits_machines(plan: Plan, auto: AutoState, workers: Workers) -> bool:
+    """The workers that it averages exactly, outside the budget, must still share a machine."""
+    return not workers.placement.spans_processes or auto.task.local_size % plan.local_size == 0
+
+
+def _boxed_as(auto: AutoState, like: AutoState) -> AutoState:
+    """A new plan's state has bare arrays, but `nnx.Optimizer` keeps each in a variable."""
+    if auto.plan != like.plan:
+        return auto
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(auto))
 
 
 def _uncut(like: PyTree, workers: Workers) -> PyTree:

@@ -30,7 +30,9 @@ def unit_columns(factor: jax.Array) -> jax.Array:
 
 def orthonormal(factor: jax.Array) -> jax.Array:
     # Unlike Gram-Schmidt, Householder's QR copes with columns that are zero or dependent.
-    return jnp.linalg.qr(unit_columns(factor))[0]
+    basis = jnp.linalg.qr(unit_columns(factor))[0]
+    # It leaves rounding errors in rows of zeros, as of unused embeddings, which Adam scales up.
+    return jnp.where((factor == 0).all(1, keepdims=True), 0, basis)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,6 +35,8 @@ class _Progress:
     result: FitResult | None = None
     #: The number of workers in each epoch.
     workers: tuple[int, ...] = ()
+    #: Of the first call's `X`. Later integers are widened to it, or the module's sums might wrap.
+    dtype: str = "bool"
 
 
 class _Damped(BaseEstimator):
@@ -142,8 +144,9 @@ class _Damped(BaseEstimator):
         own = self.module is not None
         data = validate_data(self, X, y, dtype="numeric", allow_nd=own, **options)
         X = data[0] if isinstance(data, tuple) else data
-        if own and X.dtype.kind in "iu":
-            narrow = X.astype(jax.dtypes.canonicalize_dtype(X.dtype))
+        first = self._progress.dtype if self.__sklearn_is_fitted__() else X.dtype
+        if own and X.dtype.kind in "iu" and np.dtype(first).kind != "f":
+            narrow = X.astype(jax.dtypes.canonicalize_dtype(np.promote_types(X.dtype, first)))
             if (narrow != X).any():
                 raise ValueError(f"X has integers that don't fit in {narrow.dtype}. Pass floats.")
         else:
@@ -159,7 +162,7 @@ class _Damped(BaseEstimator):
         else:
             network = network_for(self.module, type(self)._criterion, width, settings.is_plain)
             seed = check_random_state(self.random_state).randint(2**31 - 1)
-            progress = _Progress(network, seed, len(X))
+            progress = _Progress(network, seed, len(X), dtype=X.dtype.name)
             params, model_state = network.init(seed, X)
             network.require_predictions(params, model_state, X)
         batch_size = settings.batch_size

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import optax
@@ -64,7 +64,9 @@ class Settings:
     def transformation(self, n: int, owner: object) -> optax.GradientTransformation:
         """The same object each time for one `owner`, since compiled programs are found by it."""
         damped = isinstance(self.batch_size, Damper)
-        return _transformation(self.algorithm, n, self.optimizer, self.learning_rate, damped, owner)
+        can_be_kept = all(isinstance(x, Hashable) for x in (self.algorithm, self.learning_rate))
+        build = _transformation if can_be_kept else _transformation.__wrapped__
+        return build(self.algorithm, n, self.optimizer, self.learning_rate, damped, owner)
 
 
 def check(params: dict[str, Any]) -> Settings:

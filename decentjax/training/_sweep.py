@@ -114,7 +114,8 @@ def sweep(
 
     starts, feed = [], None
     for seed in seeds:
-        own = params(seed) if inspect.isroutine(params) or hasattr(params, "func") else params
+        is_function = inspect.isroutine(params) or isinstance(params, functools.partial)
+        own = params(seed) if is_function else params
         model = placed(split(own, model_state, loss_fn, trainable), team)
         if feed is None or shards is None:
             feed = ArrayFeed(data, team, shards, fixed, False, seed)
@@ -266,10 +267,11 @@ def _records(entries: list[Any], index: tuple[int, int]) -> list[Record]:
         examples, rows, figures, metrics = jax.tree.map(lambda x: x[index], entry)
         figures = jax.tree.map(lambda x: x[0], figures)
         history.count(int(examples), counts := Counts(*rows.T))
-        with warnings.catch_warnings(action="ignore"):  # Such a run is marked instead.
+        # The mean loss is NaN also if nothing was trained, as when a batch was dropped.
+        if not (counts.finite.all() and np.isfinite(figures["loss_sum"])):
+            break
+        with warnings.catch_warnings(action="ignore"):
             record = history.add(figures, int(counts.step[0]), len(rows))
-        if not (counts.finite.all() and np.isfinite(record["loss"])):
-            return history.records[:-1]
         record |= checked_metrics(metrics, record)
     return history.records
 
@@ -288,7 +290,10 @@ def _stacked(trees: list[Any], count: int) -> PyTree:
 
 
 def _are_floats(values: list[Any]) -> bool:
+    """Traced, a decay as near to 1 as 0.999999 would leave `1 - decay` few digits in float32."""
     is_real = all(isinstance(x, numbers.Real) and not isinstance(x, bool) for x in values)
+    if is_real and any(0 < abs(1 - x) < 5e-5 for x in values):
+        return False
     return len(values) > 1 and is_real and not all(isinstance(x, numbers.Integral) for x in values)
 
 

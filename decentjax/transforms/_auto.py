@@ -59,6 +59,7 @@ class AutoState:
         if plan == self.plan:
             return self
         params = jax.tree.unflatten(self.structure, self.task.leaves)
+        params = optax.LookaheadParams(params, params) if self.task.copies == 2 else params
         old, new = (
             jax.eval_shape(_rule_of(x, optax.identity(), WORKERS).init, params)
             for x in (self.plan, plan)

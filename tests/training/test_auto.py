@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import decentjax as dj
 from decentjax.transforms import Plan
 from tests.helpers import assert_close, collectives_of, place
+from tests.processes import launch, write_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:The workers ended far apart")
 RNG = np.random.default_rng(0)
@@ -150,6 +152,59 @@ def test_a_trainer_and_a_loop_of_your_own_restore_the_plan(tmp_path):
         with pytest.raises(ValueError, match='under "params"'):
             saves.restore(like)
     assert_close(other.step(restored, DATA)[0]["params"], trainer.step(state, DATA)[0]["params"], 0)
+
+
+def test_an_nnx_optimizer_goes_on_under_a_budget_that_has_rounds(tmp_path):
+    workers = dj.Workers(4, jax.devices()[:1])
+
+    @workers.map
+    def step(state, batch):
+        model, optimizer = state["params"], state["optimizer"]
+        optimizer.update(model, nnx.grad(lambda m: ((m(batch[0]) - batch[1]) ** 2).mean())(model))
+        return state
+
+    for steps, budget in enumerate([EXACT * 2, ROUNDS], 1):
+        model = nnx.Sequential(
+            nnx.Linear(64, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0, rngs=nnx.Rngs(0))
+        )
+        tx = dj.auto(optax.sgd(0.1), bytes_per_step=budget, workers=4)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        state = workers.replicate({"params": model, "optimizer": optimizer})
+        with dj.Checkpoints(tmp_path, workers) as saves:
+            state = restored.state if (restored := saves.restore(state)) else state
+            saves.save(steps, step(state, workers.replicate(DATA)))
+    expected = nnx.clone(model)
+    optimizer = nnx.Optimizer(expected, optax.sgd(0.1), wrt=nnx.Param)
+    for _ in range(2):
+        optimizer.update(expected, nnx.grad(lambda m: ((m(X) - DATA[1]) ** 2).mean())(expected))
+    assert_close(dj.load(tmp_path, model)(X), expected(X), 1e-4)
+
+
+def test_a_new_plan_keeps_both_of_lookaheads_copies():
+    def state_of(budget):
+        tx = dj.auto(optax.lookahead(optax.sgd(1.0), 2, 0.5), bytes_per_step=budget, workers=4)
+        return tx.init(optax.LookaheadParams.init_synced(START))
+
+    new = state_of(EXACT).with_plan(state_of(ROUNDS).plan, optax.tree.zeros_like)
+    assert jax.tree.structure(new.state) == jax.tree.structure(state_of(ROUNDS).state)
+
+
+@pytest.mark.slow
+def test_workers_that_no_longer_share_a_machine_get_a_new_plan(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import sys, numpy as np, optax, decentjax as dj
+        dj.initialize()
+        tx, data = dj.auto(optax.sgd(0.1), bytes_per_step=500), np.ones((12, 4096), "f")
+        options = {"batch_size": 12, "workers": 6, "steps": int(sys.argv[1])}
+        losses = lambda w, x: x @ w
+        result = dj.fit(losses, 0 * data[0], tx, data, checkpoint_dir=sys.argv[2], **options)
+        print(result.snapshot.manifest["plans"][0]["plan"]["local_size"])
+        """,
+    )
+    for n in (2, 3):
+        assert launch(script, n, tmp_path / "saves", n=n).lines(0)[-1] == str(6 // n)
 
 
 @pytest.mark.slow

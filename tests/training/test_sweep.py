@@ -137,6 +137,30 @@ def test_a_point_that_diverges_is_marked_and_spoils_no_other(result):
         result.best(rate=1e3)
 
 
+def test_an_entry_whose_batches_were_all_dropped_is_no_divergence():
+    def make_tx(rate):
+        return optax.chain(dj.drop_nonfinite(), optax.sgd(rate))
+
+    data = X, np.where(np.arange(50) == 3, np.nan, DATA[1])
+    options = {"grid": {"rate": [0.1]}, "seeds": 1, "steps": 50, "batch_size": 10}
+    result = dj.sweep(losses, np.zeros(3), make_tx, data, **options)
+    loss = result.history["loss"][0, 0]
+    assert not result.diverged.any() and np.isnan(loss).sum() == 10 and np.nanmin(loss) < 1e-3
+
+
+def test_a_model_with_an_attribute_func_is_no_function_of_the_seed():
+    model = nnx.Dict(func=nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+    options = {"grid": {"rate": [0.1]}, "seeds": 1, "steps": 1, "batch_size": 50}
+    loss = lambda model, batch: model.func(batch[0])[:, 0] ** 2  # noqa: E731
+    result = dj.sweep(loss, model, lambda rate: optax.sgd(rate), DATA, **options)
+    np.testing.assert_allclose(result.history["loss"], loss(model, DATA).mean(), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_decay_that_float32_can_not_tell_from_its_neighbors_is_not_traced():
+    assert_equals_separate_runs(lambda b2: optax.adam(0.1, b2=b2), {"b2": [0.99, 0.999999]}, 1)
+
+
 def test_the_frame_has_a_row_for_each_entry(result):
     frame = result.to_frame()
     rows = frame.query("topology == 'ring' and rate == 0.2 and seed == 5")

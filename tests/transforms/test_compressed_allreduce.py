@@ -34,6 +34,14 @@ def test_equals_dense_numpy(placement):
     assert_close(dense.run_all(ours, START, TARGET, 6, placement), expected)
 
 
+def test_power_sgd_leaves_rows_without_a_gradient_alone():
+    """Adam would scale a rounding error up to a whole step."""
+    tx = dj.allreduce(optax.adam(1.0), compressor=C.power_sgd(2))
+    grads = TARGET * (np.arange(8) > 2)[:, None]
+    updates = mapped(lambda g: tx.update(g, tx.init(g), g)[0], 4, "one_device")(grads)
+    assert not updates[:, :3].any() and updates[:, 3:].all()
+
+
 #: Gradients as [worker, step, ...], in sizes that need padding.
 _rng = np.random.default_rng(1)
 GRADS = [_rng.normal(size=(4, 5, *s)).astype(np.float32) for s in [(3, 3, 7), (), (0, 2)]]
