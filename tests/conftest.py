@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,11 @@ from tests.processes import QUICK_COMPILER, SECRET
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK_COMPILER, DECENTJAX_SECRET=SECRET)
 jax.config.update("jax_disable_most_optimizations", bool(QUICK_COMPILER))
+if QUICK_COMPILER:
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(
+    200_000
+)  # Tracing makes many objects, and collecting took a twentieth of the time.
 
 
 @pytest.fixture

@@ -25,10 +25,15 @@ import jax
 # Only a hang should reach this, however loaded the machine is.
 TIMEOUT = 400
 SECRET = "the secret of the tests' jobs"
-#: The tests are small, so their time is compile time. Later versions of JAX refuse the flag.
-QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | (
-    {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
-)
+_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"  # The other core is busy with another test.
+if jax.__version_info__ < (0, 11):  # Later versions refuse it.
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+#: The tests are small, so their time is compile time.
+QUICK_COMPILER = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+    "XLA_FLAGS": _FLAGS,
+}
 # `make test-all` sets this for the tests marked `optimized`, to run them under the users' compiler.
 if os.environ.get("TEST_OPTIMIZED"):
     QUICK_COMPILER = {}
