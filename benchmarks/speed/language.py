@@ -237,7 +237,7 @@ def draw(seconds, path):
         ax.axhline(value, color="0.4", linestyle=":", label="the limit: allreduce on a free link")
     ax.set(xscale="log", xlabel="link, Mbit/s", ylabel=f"seconds to a held-out loss of {TARGET}")
     ax.set(xticks=list(LINKS), xticklabels=list(map(str, LINKS)), ylim=(0, None))
-    ax.invert_xaxis(), ax.minorticks_off(), ax.grid(alpha=0.3), ax.legend(frameon=False)
+    ax.invert_xaxis(), ax.minorticks_off(), ax.grid(alpha=0.3), ax.legend(framealpha=1)
     figure.savefig(path, dpi=130)
 
 
