@@ -1,5 +1,6 @@
 """`sweep`: many small runs as a few compiled programs."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -25,7 +26,7 @@ from decentjax.ordering import Sorter
 from decentjax.training._batches import Batches
 from decentjax.training._history import History, Record
 from decentjax.training._hooks import checked_metrics
-from decentjax.training._model import State, placed, split
+from decentjax.training._model import State, Structure, placed, split
 from decentjax.training._step import Step, averaged, check_arguments, per_worker
 from decentjax.training._stretch import Counts, Run, Stretch
 from decentjax.workers import Workers, compiled_for_each, keys_for, memory_of
@@ -58,7 +59,8 @@ def sweep(
     """Run `fit(loss_fn, params, make_tx(**point), data, seed=seed, ...)` for each point and seed.
 
     Seeds, and settings that are floats, run side by side in one compiled program on one device.
-    Other settings, and floats that `make_tx` can't take traced, have a program each.
+    Other settings, and floats that `make_tx` can't take traced, have a program each. So do
+    seeds whose models differ in more than their arrays.
 
     Args:
       loss_fn: as for `fit`.
@@ -112,7 +114,7 @@ def sweep(
     txs = [make_tx(**point) for point in points.values()]
     check_arguments(loss_fn, *txs)
 
-    starts, feed = [], None
+    starts, structures, feed = [], [], None
     for seed in seeds:
         is_function = inspect.isroutine(params) or isinstance(params, functools.partial)
         own = params(seed) if is_function else params
@@ -120,31 +122,43 @@ def sweep(
         if feed is None or shards is None:
             feed = ArrayFeed(data, team, shards, fixed, False, seed)
         starts.append(_Start({**model, "structure": None}, keys_for(team, seed), feed.shard))
+        structures.append(model["structure"])
     assert feed is not None
     for tx in txs if fixed is None else ():
         require_damper_scaling(tx, model["params"])
     has_state = model["model_state"] is not None
     batches = Batches.of(fixed or batch_size, order, microbatch_size, feed.layout, n, has_state)
-    step = Step(loss_fn, txs[0], model["structure"], team.placement)
     lengths = [min(log_every, steps - done) for done in range(0, steps, log_every)]
     first = next(iter(points.values()))
     traced = [name for name in values if _are_floats(values[name]) and _takes(make_tx, first, name)]
 
-    def stretch_for(point: dict[str, Any]) -> Stretch:
-        return Stretch(dataclasses.replace(step, tx=make_tx(**point)), batches)
+    def stretch_for(structure: Structure, point: dict[str, Any]) -> Stretch:
+        return Stretch(Step(loss_fn, make_tx(**point), structure, team.placement), batches)
 
-    histories: dict[tuple[int, ...], list[list[Record]]] = {}
+    def untraced(index: tuple[int, ...]) -> list[int]:
+        return [i for name, i in zip(values, index, strict=True) if name not in traced]
+
+    groups = _grouped(list(points), untraced), _grouped(range(len(seeds)), structures.__getitem__)
+    histories: dict[Any, dict[int, list[Record]]] = collections.defaultdict(dict)
     with progress_bar(progress, "run", len(points) * len(seeds)) as show:
+        done = 0
+        for indices, columns in itertools.product(*groups):
+            stretch = functools.partial(stretch_for, structures[columns[0]])
+            side_by_side = _SideBySide(stretch, team, evaluate, lengths, budget, show, done)
+            own = [points[i] for i in indices], traced, [starts[i] for i in columns]
+            for index, runs in zip(indices, side_by_side.run(*own), strict=True):
+                histories[index] |= dict(zip(columns, runs, strict=True))
+            done += len(indices) * len(columns)
+    rows = [[histories[index][i] for i in range(len(seeds))] for index in points]
+    return result_of(labels, seeds, rows, len(lengths))
 
-        def key(index: tuple[int, ...]) -> list[int]:
-            return [i for name, i in zip(values, index, strict=True) if name not in traced]
 
-        side_by_side = _SideBySide(stretch_for, team, evaluate, lengths, budget, show)
-        for _, group in itertools.groupby(sorted(points, key=key), key):
-            indices = list(group)
-            runs = side_by_side.run([points[i] for i in indices], traced, starts)
-            histories |= dict(zip(indices, runs, strict=True))
-    return result_of(labels, seeds, [histories[index] for index in points], len(lengths))
+def _grouped(items: Sequence[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
+    """The items whose keys are equal. Keys needn't be hashable."""
+    groups, keys = collections.defaultdict(list), list(map(key, items))
+    for item, own in zip(items, keys, strict=True):
+        groups[keys.index(own)].append(item)
+    return list(groups.values())
 
 
 class _Start(NamedTuple):
@@ -167,7 +181,7 @@ class _SideBySide:
     max_bytes: int
     #: The progress bar, and the number of runs that the steps so far amount to.
     show: Callable[[float, str], None]
-    done: float = 0.0
+    done: float
 
     def run(self, points: list[Any], traced: list[str], starts: list[_Start]) -> list[list[Any]]:
         """The records of each point and seed. The points differ only in the `traced` settings."""

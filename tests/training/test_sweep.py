@@ -148,6 +148,23 @@ def test_an_entry_whose_batches_were_all_dropped_is_no_divergence():
     assert not result.diverged.any() and np.isnan(loss).sum() == 10 and np.nanmin(loss) < 1e-3
 
 
+def test_seeds_whose_models_differ_in_a_constant_have_a_program_each(shapes):
+    class Scaled(nnx.Module):
+        def __init__(self, seed):
+            self.gain, self.w = 1 + seed % 2, nnx.Param(jnp.full(3, seed + 1, "f"))
+
+    def loss(model, batch):
+        return losses(model.gain * model.w[...], batch)
+
+    options = {"grid": {"rate": [0.1]}, "seeds": 3, "steps": 1, "batch_size": 50}
+    result = dj.sweep(
+        loss, lambda seed: Scaled(seed), lambda rate: optax.sgd(rate), DATA, **options
+    )
+    expected = [losses(np.full(3, w), DATA).mean() for w in (1, 4, 3)]
+    np.testing.assert_allclose(result.history["loss"].ravel(), expected, 1e-5)
+    assert shapes == [(1, 2), (1, 1)]
+
+
 def test_a_model_with_an_attribute_func_is_no_function_of_the_seed():
     model = nnx.Dict(func=nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
     options = {"grid": {"rate": [0.1]}, "seeds": 1, "steps": 1, "batch_size": 50}
