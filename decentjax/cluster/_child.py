@@ -8,11 +8,14 @@ to set environment variables before JAX is imported.
 """
 
 import contextlib
+import importlib.util
 import json
 import os
-import runpy
+import pkgutil
 import sys
 import traceback
+import types
+from pathlib import Path
 from typing import Any
 
 SCRIPT = __file__
@@ -36,13 +39,33 @@ def exit_status(code: Any) -> int:
 
 
 def _run(module: bool) -> None:
-    target = sys.argv[0]
+    """Unlike `runpy`, this leaves the script as `__main__` after its last line.
+
+    So its threads and exit handlers can still pickle its classes, and its open files get closed.
+    """
+    target, path = sys.argv[0], os.path.abspath(sys.argv[0])
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
     if module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        main, code = _found(target, importlib.util.find_spec)
+        sys.argv[0] = main.__file__ or target
+    elif archive := pkgutil.get_importer(path):  # A folder or a zip file.
+        sys.path.insert(0, path)
+        main, code = _found("__main__", archive.find_spec)
     else:
-        runpy.run_path(os.path.abspath(target), run_name="__main__")
+        main, code = types.ModuleType("__main__"), compile(Path(path).read_bytes(), path, "exec")
+        main.__file__ = path
+    main.__name__, sys.modules["__main__"] = "__main__", main
+    exec(code, vars(main))
+
+
+def _found(name: str, find_spec: Any) -> tuple[types.ModuleType, types.CodeType]:
+    """An empty module, and its code. For a package, those of its `__main__`."""
+    if (spec := find_spec(name)) is None:
+        raise ModuleNotFoundError(f"No module named {name}")
+    if spec.submodule_search_locations is not None:
+        return _found(f"{name}.__main__", find_spec)
+    return importlib.util.module_from_spec(spec), spec.loader.get_code(spec.name)
 
 
 def _main() -> None:
@@ -62,8 +85,7 @@ def _main() -> None:
         raise
     except BaseException as error:
         frames = error.__traceback__
-        ours = (_main.__code__.co_filename, runpy.run_path.__code__.co_filename)
-        while frames and frames.tb_frame.f_code.co_filename in ours:
+        while frames and frames.tb_frame.f_code.co_filename == _main.__code__.co_filename:
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         status = 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -91,6 +92,28 @@ def test_a_module_runs_from_the_working_folder(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     assert run("-m", "trainer", "-n") == 0
     assert capfd.readouterr().out == "[0] __main__ ['-n']\n"
+
+
+@pytest.mark.parametrize("target", ["job/__main__.py", "job", "job.zip", "-m job"])
+def test_what_a_script_saves_after_its_last_line_is_kept(tmp_path, monkeypatch, target):
+    source = """
+        import atexit, pickle, sys
+        class Result: pass
+        left_open = open("log", "w")
+        atexit.register(lambda: left_open.write(pickle.loads(pickle.dumps(Result)).__name__))
+        sys.exit()
+    """
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("job")
+    write_script("job", source, "__main__.py")
+    shutil.make_archive("job", "zip", "job")
+    assert run(*target.split()) == 0
+    assert (tmp_path / "log").read_text() == "Result"
+
+
+def test_a_missing_module_is_named(capfd):
+    assert run("-m", "no_such_trainer") == 1
+    assert "No module named no_such_trainer" in "".join(capfd.readouterr())
 
 
 def test_output_arrives_whole_and_prefixed(script, capfdbinary):
