@@ -15,7 +15,6 @@ from decentjax.islands._log import Entry, Listing, Log
 from decentjax.islands._member import is_alive
 from decentjax.islands._outer import Fragment
 from decentjax.islands._outer_settings import outer_of
-from decentjax.islands._records import Position
 from decentjax.islands._replica import Replica, needed
 from decentjax.islands._run import cut_of, replay_needs_code
 from decentjax.islands._statistics import MODEL_STATE
@@ -55,7 +54,7 @@ def read_model(place: Any, step: int | None) -> SharedModel:
     run = log.run
     like = [jax.ShapeDtypeStruct(x["shape"], np.dtype(x["dtype"])) for x in run["leaves"]]
     fragments = Fragment.all(like, cut_of(run), outer_of(run["outer"]["sgd"] or []))
-    empty = Replica(fragments, run["first"], Position.first(run), [])
+    empty = Replica.at_start(run, fragments, [])
     while True:
         listing = _once_started(log)
         try:

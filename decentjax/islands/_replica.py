@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from decentjax._trees import nbytes
 from decentjax.islands._guard import Seen
 from decentjax.islands._log import Log
-from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum
+from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum, unpack
 from decentjax.islands._records import Marker, Position, delta_of
+from decentjax.islands._statistics import dtype_of_vector
 from decentjax.islands._store import DamageError
 
 #: About so many entries of a delta stand for it when it is compared with others.
@@ -22,10 +25,19 @@ class Replica:
     fragments: Sequence[Fragment]
     #: The fragment of round 0. They take turns by the shared round, never by an island's steps.
     first: int
+    #: Those of the batch statistics.
+    dtypes_of_state: frozenset[str]
     position: Position
     parts: Sequence[Part]
     #: The islands' latest mean of each vector of statistics, by its name.
     statistics: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at_start(
+        cls, run: dict[str, Any], fragments: Sequence[Fragment], parts: Sequence[Part]
+    ) -> "Replica":
+        dtypes = frozenset(leaf["dtype"] for leaf in run["model_state"] or ())
+        return cls(fragments, run["first"], dtypes, Position.first(run), parts)
 
     def fragment_of(self, round_: int) -> int:
         return (self.first + round_) % len(self.fragments)
@@ -70,17 +82,23 @@ class Replica:
         if not marker["checksum"]:
             return 0
         delta = self.fragment.delta_bytes(marker["compressor"])
-        return delta + 4 * sum(marker["statistics"].values())
+        return delta + nbytes(self.vectors_like(marker["statistics"]))
+
+    def vectors_like(self, lengths: Mapping[str, int]) -> dict[str, Any]:
+        """The shapes and dtypes of these vectors of statistics, in the order of their bytes."""
+        return {
+            name: jax.ShapeDtypeStruct((length,), dtype_of_vector(name, self.dtypes_of_state))
+            for name, length in sorted(lengths.items())
+        }
 
     def download(self, log: Log, marker: Marker) -> memoryview:
         name, size = delta_of(marker["island"]), self.data_bytes(marker)
         return log.read_data(self.round, name, size, marker["checksum"])
 
     def statistics_in(self, marker: Marker, data: Any) -> dict[str, np.ndarray]:
-        start, vectors = self.fragment.delta_bytes(marker["compressor"]), {}
-        for name, length in sorted(marker["statistics"].items()):
-            vectors[name], start = np.frombuffer(data, "f4", length, start), start + 4 * length
-        return vectors
+        start = self.fragment.delta_bytes(marker["compressor"])
+        likes = self.vectors_like(marker["statistics"])
+        return dict(zip(likes, unpack(memoryview(data)[start:], likes.values()), strict=True))
 
     def inspect(self, marker: Marker, data: Any) -> Seen:
         fragment, squares, samples = self.fragment, 0.0, [np.zeros(0)]
@@ -102,14 +120,17 @@ class Replica:
         parts[self.index] = self.fragment.step(self.part, deltas)
         for name in {name for marker in markers for name in marker["statistics"]}:
             shares = shares_in(markers, name)
-            terms = [
-                shares[m["island"]] * self.statistics_in(m, data[m["checksum"]])[name]
-                for m in markers
-                if m["island"] in shares
-            ]
-            statistics |= {name: np.sum(terms, axis=0)} if terms else {}
+            senders = [m for m in markers if m["island"] in shares]
+            vectors = [self.statistics_in(m, data[m["checksum"]])[name] for m in senders]
+            statistics |= {name: _mean(vectors, shares.values())} if vectors else {}
         position = self.position.after(commit, self.index)
-        return Replica(self.fragments, self.first, position, parts, statistics)
+        return dataclasses.replace(self, position=position, parts=parts, statistics=statistics)
+
+
+def _mean(vectors: list[np.ndarray], shares: Iterable[float]) -> np.ndarray:
+    """Taken as a change of the first, so that it is exact where all agree."""
+    first = vectors[0]
+    return first + sum(share * (x - first) for x, share in zip(vectors, shares, strict=True))
 
 
 def needed(commit: dict[str, Any]) -> list[Marker]:

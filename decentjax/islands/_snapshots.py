@@ -47,8 +47,8 @@ def chunks(replica: Replica) -> Iterator[bytes]:
 def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Replica:
     """`like` has the fragments. A reader that lacks the outer optimizer skips its state."""
     record, sizes = log.read(Entry("snapshot", round_)), log.run["outer"]["state_bytes"]
-    lengths = dict(sorted(record["statistics"].items()))
-    if sum(record["sizes"]) != sum(sizes) + 4 * sum(lengths.values()):
+    likes = like.vectors_like(record["statistics"])
+    if sum(record["sizes"]) != sum(sizes) + nbytes(likes):
         raise DamageError(f"the snapshot of round {round_} is of another model")
 
     def download() -> Iterator[memoryview]:
@@ -62,7 +62,7 @@ def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Re
         arrays = [stream.take(leaf) for leaf in fragment.state_likes]
         stream.read(size - fragment.state_bytes)
         parts.append(Part.of(arrays[: len(fragment.leaves)], arrays[len(fragment.leaves) :]))
-    vectors = {name: stream.take(np.empty(length, "f4")) for name, length in lengths.items()}
+    vectors = {name: stream.take(vector) for name, vector in likes.items()}
     position = Position(*(record["position"][field] for field in Position._fields))
     return dataclasses.replace(like, position=position, parts=parts, statistics=vectors)
 

@@ -1,24 +1,32 @@
 """Batch statistics and an optimizer's second moments, which islands average as they are.
 
-Each kind travels as one float32 vector. Of a second moment's matrix, the means of its rows and
-columns travel, as in a job on a slow link.
+Each kind travels as one vector. Of a second moment's matrix, the means of its rows and columns
+travel, as in a job on a slow link.
 """
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decentjax._trees import is_floating
+from decentjax._trees import is_floating, wide_dtype
 from decentjax.islands import _devices as devices
 from decentjax.islands._model import Leaves, Model
 from decentjax.islands._records import checksum
 from decentjax.transforms import COUNT, SECOND_MOMENT, from_margins, margins_of
 
 MODEL_STATE = "model_state"
+#: A mean of equal numbers may differ from them by so many rounding errors.
+_ROUNDINGS = 4
+
+
+def dtype_of_vector(name: str, dtypes_of_state: Iterable[Any]) -> np.dtype:
+    """Float32, but a model's state travels in float64 if any of it is."""
+    return np.result_type("f4", *dtypes_of_state if name == MODEL_STATE else ())
 
 
 class _Vector(NamedTuple):
@@ -40,7 +48,8 @@ class Statistics:
         """`places` are those of the batch statistics, among the leaves of the model's state."""
         self._places, leaves = places, model.model_state.all
         self._structures = model.model_state.structure, model.optimizer.structure
-        shapes = [[model.like_of(leaves[i]).shape] for i in places]
+        likes = [model.like_of(leaves[i]) for i in places]
+        shapes, self._dtypes = [[like.shape] for like in likes], {like.dtype for like in likes}
         self._vectors = {MODEL_STATE: _Vector(MODEL_STATE, places, shapes)}
         roles = model.roles if model.shares_moments else []
         places = [i for i, role in enumerate(roles) if role in (SECOND_MOMENT, COUNT)]
@@ -68,7 +77,10 @@ class Statistics:
 
     @property
     def bytes(self) -> dict[str, int]:
-        return {name: 4 * vector.size for name, vector in self._vectors.items()}
+        return {name: self._dtype(name).itemsize * x.size for name, x in self._vectors.items()}
+
+    def _dtype(self, name: str) -> np.dtype:
+        return dtype_of_vector(name, self._dtypes)
 
     def fetch(self, model: Model, name: str) -> np.ndarray:
         part, places, _ = self._vectors[name]
@@ -81,21 +93,25 @@ class Statistics:
             for leaf in (leaves.all[i] for i in places)
         )
         with np.errstate(all="ignore"):
-            return np.concatenate([x.ravel() for x in itertools.chain(*found)], dtype=np.float32)
+            flat = [x.ravel() for x in itertools.chain(*found)]
+            return np.concatenate(flat, dtype=self._dtype(name))
 
     def mix(self, model: Model, name: str, keep: float, others: np.ndarray | None) -> None:
         """`x = keep * x + others`. Process 0 has the vector `others`."""
         vector = self._vectors[name]
         leaves: Leaves = getattr(model, vector.part)
-        rest = devices.from_first(others, (vector.size,), np.float32)
+        rest = devices.from_first(others, (vector.size,), self._dtype(name))
         rest = rest if name == MODEL_STATE else np.maximum(rest, 0)  # It is a rounded difference.
         for i, shapes in zip(vector.places, vector.shapes, strict=True):
             *arrays, rest = np.split(rest, np.cumsum(list(map(math.prod, shapes))))
             arrays = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
-            if devices.is_on_host(leaf := leaves.all[i]):
+            leaf, change = leaves.all[i], (rest.dtype.type(keep), *arrays)
+            if name == MODEL_STATE:
+                leaves.all[i] = devices.update(_mixed_where_unlike, leaf, change)
+            elif devices.is_on_host(leaf):
                 leaves.all[i] = devices.blended(leaf, keep, from_margins(tuple(arrays), arrays[0]))
             else:
-                leaves.all[i] = devices.update(_mixed, leaf, (np.float32(keep), *arrays))
+                leaves.all[i] = devices.update(_mixed, leaf, change)
 
 
 def _travelling(leaf: Any, is_stacked: bool, is_moment: bool) -> tuple[jax.Array, ...]:
@@ -108,3 +124,9 @@ def _mixed(leaf: jax.Array, change: tuple[Any, ...]) -> jax.Array:
     others = from_margins(tuple(margins), margins[0])
     new = jnp.where(keep == 0, others, keep * leaf + others)
     return (new if is_floating(leaf) else jnp.round(new)).astype(leaf.dtype)
+
+
+def _mixed_where_unlike(leaf: jax.Array, change: tuple[Any, ...]) -> jax.Array:
+    """Constants that all islands have, such as a mask of ones or positions, keep their bits."""
+    new, rounding = _mixed(leaf, change), _ROUNDINGS * jnp.finfo(wide_dtype(leaf)).eps
+    return jnp.where(abs(new - leaf) <= rounding * abs(new), leaf, new)

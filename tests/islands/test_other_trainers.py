@@ -114,6 +114,27 @@ def test_a_late_keras_island_takes_the_runs_model_and_schedule(keras_page, url):
     np.testing.assert_allclose(late.get_weights()[1], 0.5 + sum(rates), atol=1e-6)
 
 
+def test_a_keras_island_obeys_another_callback_and_leaves_a_finished_run_alone(keras_page, url):
+    page, keras = keras_page, keras_page.keras
+    network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    network.compile(keras.optimizers.SGD(), "mse")
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training |= batch == 3
+
+    def train(*callbacks):
+        with dj.Island(url) as island:
+            callbacks = [*callbacks, page.OnIsland(island, 16)]
+            network.fit(page.x, page.y, 16, epochs=1000, verbose=0, callbacks=callbacks)
+        return island.steps
+
+    assert (train(Stop()), train()) == (4, page.STEPS)
+    finished = dj.load(url)
+    assert train() == page.STEPS
+    assert_equal([dj.load(url), network.get_weights()], [finished, finished])
+
+
 def test_a_pytorch_island_and_a_jax_island_train_one_model(torch_page, url):
     """Each has half of the vocabulary, so the loss on both halves falls only if both count."""
     page, torch = torch_page, torch_page.torch
