@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from decentjax._trees import dtype_of, is_floating, wide_dtype
 from decentjax.mixers import replace_rows, rows_of
+from decentjax.workers import wide_mean_of_rows
 
 #: Large odd numbers, to hash an entry's place with.
 _ODD = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
@@ -23,6 +24,12 @@ def computed(fn: Callable[..., Any], leaf: Any, *static: Any) -> Any:
     with jax.set_mesh(None):
         result = jax.block_until_ready(_jitted(fn, whole, len(static))(leaf, *static))
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), result)
+
+
+def evaluated(fn: Callable[..., Any], leaf: Any, *static: Any) -> Any:
+    """As `computed`, for a function that NumPy can run on a leaf that `is_on_host`."""
+    with np.errstate(all="ignore"):
+        return fn(np.asarray(leaf), *static) if is_on_host(leaf) else computed(fn, leaf, *static)
 
 
 def update(fn: Callable[..., Any], leaf: Any, arguments: tuple[Any, ...], *static: Any) -> Any:
@@ -74,6 +81,11 @@ def fetch(leaf: Any, rows: tuple[int, int] | None, is_stacked: bool) -> np.ndarr
     if rows is not None and isinstance(leaf, jax.Array):
         return computed(_mean_of_rows, leaf, rows, False)
     return np.array(leaf if rows is None else leaf[slice(*rows)], wide_dtype(leaf))
+
+
+def fetch_state(leaf: Any) -> np.ndarray:
+    """The workers' mean of a leaf of the model's state, whose constants keep their bits."""
+    return evaluated(wide_mean_of_rows, leaf)
 
 
 def placed_like(leaf: Any, values: np.ndarray, is_stacked: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -198,7 +199,7 @@ class Island:
             self._statistics = Statistics(model, [model.batch_statistics[i] for i in shared])
             cut = cut_of({"fragments": pieces})
             values = [model.fetch(pieces) for pieces in cut.fragments if needs_values]
-            names = [name for name in self._statistics.names if name == MODEL_STATE]
+            names = [name for name in self._statistics.names if name in MODEL_STATE]
             statistics = {name: self._statistics.fetch(model, name) for name in names}
             entered = on_first(lambda: self._enter(entrance, values, statistics, resumed))
             pieces, run_step, self.seed, self.run_id, is_ahead = entered
@@ -239,7 +240,7 @@ class Island:
         on_first(lambda: self._pace.catch_up())
         on_first(lambda: self._leave(kind))
         self.bytes_sent, self._joined = on_first(lambda: self.store.sent), False
-        self._take_shared(model, rounds, [MODEL_STATE])
+        self._take_shared(model, rounds, MODEL_STATE)
         return model.result()
 
     def shared(self, tree: PyTree) -> PyTree:
@@ -247,7 +248,7 @@ class Island:
         if not self._joined:
             return tree
         model = Model(tree | {"optimizer": None})
-        self._take_shared(model, self._rounds, [MODEL_STATE])
+        self._take_shared(model, self._rounds, MODEL_STATE)
         return model.result()[0]
 
     def _as_given(self, both: tuple[PyTree, PyTree]) -> Any:
@@ -270,8 +271,8 @@ class Island:
 
     def _is_fresh(self, model: Model, name: str, own_step: int | None) -> bool:
         """An optimizer that has trained keeps its own moments, which say more than the run's."""
-        if name == MODEL_STATE or own_step is not None:
-            return name == MODEL_STATE or not own_step
+        if name in MODEL_STATE or own_step is not None:
+            return name in MODEL_STATE or not own_step
         return not self._statistics.fetch(model, name).any()
 
     def _send_and_merge(self, tree: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -327,13 +328,13 @@ class Island:
         if (state is not None) != self._has_state:
             raise TypeError("Pass state= to all of join, step and finish, or to none of them.")
 
-    def _take_shared(self, model: Model, rounds: Rounds | None, statistics: list[str]) -> None:
+    def _take_shared(self, model: Model, rounds: Rounds | None, statistics: Sequence[str]) -> None:
         replica = None if rounds is None else rounds.replica
         for i, pieces in enumerate(self._pieces):
             model.replace(pieces, None if replica is None else replica.parts[i].params)
         self._take_statistics(model, rounds, statistics)
 
-    def _take_statistics(self, model: Model, rounds: Rounds | None, names: list[str]) -> None:
+    def _take_statistics(self, model: Model, rounds: Rounds | None, names: Sequence[str]) -> None:
         shared = {} if rounds is None else rounds.replica.statistics
         for name in on_first(lambda: [x for x in self._statistics.names if x in shared]):
             if name in names:

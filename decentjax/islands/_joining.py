@@ -96,7 +96,7 @@ class Entrance:
         if log.format < FORMAT:
             self._upgrade()
         has_start = [part.checksum for part in start] == run["start"]["checksums"]
-        replica = Replica.at_start(run, self._fragments, start * has_start)
+        replica = Replica(self._fragments, run["first"], Position.first(run), start * has_start)
         replica = dataclasses.replace(replica, statistics=statistics if has_start else {})
         policy = Policy(self._fragments, run["given"], log.store.is_bucket)
         rules = dataclasses.replace(

@@ -94,9 +94,8 @@ class Model:
     @functools.cached_property
     def batch_statistics(self) -> list[int]:
         """The shared leaves of the model's state. One with an infinity, as a mask, has no mean."""
-        state, fetch = self.model_state, functools.partial(devices.fetch, rows=None)
-        found = (fetch(state.all[i], is_stacked=self.is_stacked) for i in state.floating)
-        return [i for i, x in zip(state.floating, found, strict=True) if np.isfinite(x).all()]
+        state = self.model_state
+        return [i for i in state.floating if np.isfinite(devices.fetch_state(state.all[i])).all()]
 
     def like_of(self, leaf: Any) -> Any:
         """As the store has it."""

@@ -32,7 +32,7 @@ class Pooling:
         """
 
         def period(name: str) -> int:
-            share = 1 if name == MODEL_STATE else FOR_STATISTICS
+            share = 1 if name in MODEL_STATE else FOR_STATISTICS
             budget = max(share * message_bytes, _LEAST_BYTES)
             return 2 ** math.ceil(math.log2(max(self.sizes[name] / budget, 1)))
 

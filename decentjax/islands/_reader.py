@@ -15,6 +15,7 @@ from decentjax.islands._log import Entry, Listing, Log
 from decentjax.islands._member import is_alive
 from decentjax.islands._outer import Fragment
 from decentjax.islands._outer_settings import outer_of
+from decentjax.islands._records import Position
 from decentjax.islands._replica import Replica, needed
 from decentjax.islands._run import cut_of, replay_needs_code
 from decentjax.islands._statistics import MODEL_STATE
@@ -54,7 +55,7 @@ def read_model(place: Any, step: int | None) -> SharedModel:
     run = log.run
     like = [jax.ShapeDtypeStruct(x["shape"], np.dtype(x["dtype"])) for x in run["leaves"]]
     fragments = Fragment.all(like, cut_of(run), outer_of(run["outer"]["sgd"] or []))
-    empty = Replica.at_start(run, fragments, [])
+    empty = Replica(fragments, run["first"], Position.first(run), [])
     while True:
         listing = _once_started(log)
         try:
@@ -137,7 +138,8 @@ def _model_of(replica: Replica, run: dict[str, Any]) -> SharedModel:
         for (leaf, rows), values in zip(pieces, part.params, strict=True):
             leaves[leaf][slice(*rows) if rows else ...] = values
     params = {tuple(x["path"]): leaf for x, leaf in zip(run["leaves"], leaves, strict=True)}
-    model_state, rest = {}, replica.statistics.get(MODEL_STATE)
+    vectors = (x for name, x in replica.statistics.items() if name in MODEL_STATE)
+    model_state, rest = {}, next(vectors, None)
     for record in run["model_state"] or () if rest is not None else ():
         values, rest = np.split(rest, [math.prod(record["shape"])])  # type: ignore[arg-type]
         model_state[tuple(record["path"])] = values.reshape(record["shape"]).astype(given(record))

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from decentjax._trees import nbytes
@@ -13,7 +12,7 @@ from decentjax.islands._guard import Seen
 from decentjax.islands._log import Log
 from decentjax.islands._outer import Fragment, Part, squared_norm, state_checksum, unpack
 from decentjax.islands._records import Marker, Position, delta_of
-from decentjax.islands._statistics import dtype_of_vector
+from decentjax.islands._statistics import vectors_like
 from decentjax.islands._store import DamageError
 
 #: About so many entries of a delta stand for it when it is compared with others.
@@ -25,19 +24,10 @@ class Replica:
     fragments: Sequence[Fragment]
     #: The fragment of round 0. They take turns by the shared round, never by an island's steps.
     first: int
-    #: Those of the batch statistics.
-    dtypes_of_state: frozenset[str]
     position: Position
     parts: Sequence[Part]
     #: The islands' latest mean of each vector of statistics, by its name.
     statistics: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def at_start(
-        cls, run: dict[str, Any], fragments: Sequence[Fragment], parts: Sequence[Part]
-    ) -> "Replica":
-        dtypes = frozenset(leaf["dtype"] for leaf in run["model_state"] or ())
-        return cls(fragments, run["first"], dtypes, Position.first(run), parts)
 
     def fragment_of(self, round_: int) -> int:
         return (self.first + round_) % len(self.fragments)
@@ -82,14 +72,7 @@ class Replica:
         if not marker["checksum"]:
             return 0
         delta = self.fragment.delta_bytes(marker["compressor"])
-        return delta + nbytes(self.vectors_like(marker["statistics"]))
-
-    def vectors_like(self, lengths: Mapping[str, int]) -> dict[str, Any]:
-        """The shapes and dtypes of these vectors of statistics, in the order of their bytes."""
-        return {
-            name: jax.ShapeDtypeStruct((length,), dtype_of_vector(name, self.dtypes_of_state))
-            for name, length in sorted(lengths.items())
-        }
+        return delta + nbytes(vectors_like(marker["statistics"]))
 
     def download(self, log: Log, marker: Marker) -> memoryview:
         name, size = delta_of(marker["island"]), self.data_bytes(marker)
@@ -97,7 +80,7 @@ class Replica:
 
     def statistics_in(self, marker: Marker, data: Any) -> dict[str, np.ndarray]:
         start = self.fragment.delta_bytes(marker["compressor"])
-        likes = self.vectors_like(marker["statistics"])
+        likes = vectors_like(marker["statistics"])
         return dict(zip(likes, unpack(memoryview(data)[start:], likes.values()), strict=True))
 
     def inspect(self, marker: Marker, data: Any) -> Seen:

@@ -13,6 +13,7 @@ from decentjax.islands._meter import Meter
 from decentjax.islands._outer import Part, as_bytes, unpack
 from decentjax.islands._records import Position
 from decentjax.islands._replica import Replica
+from decentjax.islands._statistics import vectors_like
 from decentjax.islands._store import DamageError
 
 #: A snapshot is cut into about so many objects, of a size within these bounds. A round then never
@@ -47,7 +48,7 @@ def chunks(replica: Replica) -> Iterator[bytes]:
 def read(log: Log, round_: int, like: Replica, meter: Meter | None = None) -> Replica:
     """`like` has the fragments. A reader that lacks the outer optimizer skips its state."""
     record, sizes = log.read(Entry("snapshot", round_)), log.run["outer"]["state_bytes"]
-    likes = like.vectors_like(record["statistics"])
+    likes = vectors_like(record["statistics"])
     if sum(record["sizes"]) != sum(sizes) + nbytes(likes):
         raise DamageError(f"the snapshot of round {round_} is of another model")
 

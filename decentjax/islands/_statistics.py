@@ -6,27 +6,31 @@ travel, as in a job on a slow link.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decentjax._trees import is_floating, wide_dtype
+from decentjax._trees import is_floating, nbytes, wide_dtype
 from decentjax.islands import _devices as devices
 from decentjax.islands._model import Leaves, Model
 from decentjax.islands._records import checksum
 from decentjax.transforms import COUNT, SECOND_MOMENT, from_margins, margins_of
 
-MODEL_STATE = "model_state"
+#: The names of the vector of a model's state, which travels in float64 if any of that is.
+_STATE, _STATE_IN_FLOAT64 = MODEL_STATE = "model_state", "model_state-float64"
 #: A mean of equal numbers may differ from them by so many rounding errors.
 _ROUNDINGS = 4
 
 
-def dtype_of_vector(name: str, dtypes_of_state: Iterable[Any]) -> np.dtype:
-    """Float32, but a model's state travels in float64 if any of it is."""
-    return np.result_type("f4", *dtypes_of_state if name == MODEL_STATE else ())
+def vectors_like(lengths: Mapping[str, int]) -> dict[str, Any]:
+    """The shapes and dtypes of the vectors of these names, in the order of their bytes."""
+    return {
+        name: jax.ShapeDtypeStruct((length,), "f8" if name == _STATE_IN_FLOAT64 else "f4")
+        for name, length in sorted(lengths.items())
+    }
 
 
 class _Vector(NamedTuple):
@@ -49,8 +53,8 @@ class Statistics:
         self._places, leaves = places, model.model_state.all
         self._structures = model.model_state.structure, model.optimizer.structure
         likes = [model.like_of(leaves[i]) for i in places]
-        shapes, self._dtypes = [[like.shape] for like in likes], {like.dtype for like in likes}
-        self._vectors = {MODEL_STATE: _Vector(MODEL_STATE, places, shapes)}
+        name = _STATE_IN_FLOAT64 if any(like.dtype == "f8" for like in likes) else _STATE
+        self._vectors = {name: _Vector("model_state", places, [[like.shape] for like in likes])}
         roles = model.roles if model.shares_moments else []
         places = [i for i, role in enumerate(roles) if role in (SECOND_MOMENT, COUNT)]
         likes = [model.like_of(model.optimizer.all[i]) for i in places]
@@ -61,6 +65,7 @@ class Statistics:
         name = f"moments-{checksum(repr(layout).encode())[:8]}"
         self._vectors[name] = _Vector("optimizer", places, shapes)
         self._vectors = {name: vector for name, vector in self._vectors.items() if vector.size}
+        self._likes = vectors_like({name: vector.size for name, vector in self._vectors.items()})
 
     def fitted_to(self, model: Model) -> "Statistics":
         """The same vectors, whose leaves may have moved, as when `auto` has chosen its plan."""
@@ -77,36 +82,30 @@ class Statistics:
 
     @property
     def bytes(self) -> dict[str, int]:
-        return {name: self._dtype(name).itemsize * x.size for name, x in self._vectors.items()}
-
-    def _dtype(self, name: str) -> np.dtype:
-        return dtype_of_vector(name, self._dtypes)
+        return {name: nbytes(like) for name, like in self._likes.items()}
 
     def fetch(self, model: Model, name: str) -> np.ndarray:
         part, places, _ = self._vectors[name]
         leaves: Leaves = getattr(model, part)
-        settings = model.is_stacked, name != MODEL_STATE
-        found = (
-            _travelling(np.asarray(leaf), *settings)
-            if devices.is_on_host(leaf)
-            else devices.computed(_travelling, leaf, *settings)
-            for leaf in (leaves.all[i] for i in places)
-        )
+        if name in MODEL_STATE:
+            arrays = [devices.fetch_state(leaves.all[i]) for i in places]
+        else:
+            found = (devices.evaluated(_margins, leaves.all[i], model.is_stacked) for i in places)
+            arrays = list(itertools.chain(*found))
         with np.errstate(all="ignore"):
-            flat = [x.ravel() for x in itertools.chain(*found)]
-            return np.concatenate(flat, dtype=self._dtype(name))
+            return np.concatenate([x.ravel() for x in arrays], dtype=self._likes[name].dtype)
 
     def mix(self, model: Model, name: str, keep: float, others: np.ndarray | None) -> None:
         """`x = keep * x + others`. Process 0 has the vector `others`."""
         vector = self._vectors[name]
         leaves: Leaves = getattr(model, vector.part)
-        rest = devices.from_first(others, (vector.size,), self._dtype(name))
-        rest = rest if name == MODEL_STATE else np.maximum(rest, 0)  # It is a rounded difference.
+        rest = devices.from_first(others, (vector.size,), self._likes[name].dtype)
+        rest = rest if name in MODEL_STATE else np.maximum(rest, 0)  # It is a rounded difference.
         for i, shapes in zip(vector.places, vector.shapes, strict=True):
             *arrays, rest = np.split(rest, np.cumsum(list(map(math.prod, shapes))))
             arrays = [x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)]
             leaf, change = leaves.all[i], (rest.dtype.type(keep), *arrays)
-            if name == MODEL_STATE:
+            if name in MODEL_STATE:
                 leaves.all[i] = devices.update(_mixed_where_unlike, leaf, change)
             elif devices.is_on_host(leaf):
                 leaves.all[i] = devices.blended(leaf, keep, from_margins(tuple(arrays), arrays[0]))
@@ -114,9 +113,8 @@ class Statistics:
                 leaves.all[i] = devices.update(_mixed, leaf, change)
 
 
-def _travelling(leaf: Any, is_stacked: bool, is_moment: bool) -> tuple[jax.Array, ...]:
-    mean = devices.mean_of_workers(leaf, is_stacked)
-    return margins_of(mean) if is_moment else (mean,)
+def _margins(moment: Any, is_stacked: bool) -> tuple[jax.Array, ...]:
+    return margins_of(devices.mean_of_workers(moment, is_stacked))
 
 
 def _mixed(leaf: jax.Array, change: tuple[Any, ...]) -> jax.Array:

@@ -7,6 +7,7 @@ from decentjax.workers._arrays import (
     repeat_rows,
     require_exact,
     require_leading_axis,
+    wide_mean_of_rows,
 )
 from decentjax.workers._axis_types import retyped
 from decentjax.workers._compile import Compiled, Mapped, Queue, compiled_for_each

@@ -7,15 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decentjax._trees import PyTree, is_floating, is_key, widen
+from decentjax._trees import PyTree, is_floating, is_key, wide_dtype, widen
 
 
 def repeat_rows(leaf: jax.Array, times: int) -> jax.Array:
     return jnp.broadcast_to(leaf, (times, *leaf.shape))
 
 
-def average_rows(leaf: jax.Array) -> jax.Array:
-    return widen(leaf).mean(0).astype(leaf.dtype) if is_floating(leaf) else leaf[0]
+def wide_mean_of_rows(leaf: Any) -> Any:
+    """Of a JAX or NumPy array. Where the rows are equal, it is their value.
+
+    A sum would round that, and turn a mask's `finfo.min` into an infinity.
+    """
+    leaf, where = leaf.astype(wide_dtype(leaf)), leaf.__array_namespace__().where
+    return where((largest := leaf.max(0)) == leaf.min(0), largest, leaf.mean(0))
+
+
+def average_rows(leaf: jax.Array, mean: Callable[[Any], Any] = wide_mean_of_rows) -> jax.Array:
+    return mean(leaf).astype(leaf.dtype) if is_floating(leaf) else leaf[0]
+
+
+def average_far_rows(leaf: jax.Array) -> jax.Array:
+    """Between processes, where comparing the rows would send them two more times."""
+    return average_rows(leaf, lambda leaf: widen(leaf).mean(0))
 
 
 def each_array(fn: Callable[[Any], jax.Array], tree: PyTree) -> PyTree:

@@ -18,6 +18,7 @@ from decentjax._trees import PyTree, is_floating, is_key, is_traced, lists_to_ar
 from decentjax.collectives import SPLIT_WORKERS, WORKERS, checksum
 from decentjax.transforms import checked_optimizer
 from decentjax.workers._arrays import (
+    average_far_rows,
     average_rows,
     each_array,
     local_row,
@@ -218,18 +219,23 @@ class Workers:
 
         The results are ordinary arrays of this process, except where the model is sharded.
         """
+        is_far = self.placement.spans_processes
+        mean = average_far_rows if is_far else average_rows
+        is_on_host = not is_far and self.mesh.devices.flat[0].platform == "cpu"
 
         def average(leaf: Any, is_agreed: bool) -> jax.Array:
             if isinstance(leaf, jax.core.Tracer):
-                return average_rows(leaf)
-            if self.size == self.mesh.size == 1 and self.mesh.devices.item().platform == "cpu":
-                return jax.device_put(np.asarray(leaf)[0])  # This shares the memory, if it can.
+                return mean(leaf)
             spec = self.placement.model_spec(leaf)[1:]
+            if is_on_host and not any(spec):  # NumPy needn't compile, nor copy one worker's row.
+                with np.errstate(all="ignore"):
+                    rows: Any = np.asarray(leaf)
+                    return jax.device_put(rows[0] if self.size == 1 else mean(rows))
             if is_agreed and any(spec):
                 return self._compute(_own_row, P(*spec), leaf, self.placement)
             if is_agreed:
                 return jnp.asarray(local_row(leaf))
-            result = self._compute(average_rows, P(*spec), self._place(leaf))
+            result = self._compute(mean, P(*spec), self._place(leaf))
             return result if any(spec) else jnp.asarray(np.asarray(result))
 
         tree = lists_to_arrays(tree)

@@ -138,3 +138,11 @@ def test_the_plain_loop_runs_5000_steps_on_8_devices():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "traced"])
+def test_the_average_of_equal_entries_is_exact_and_finite(wrap):
+    constants, workers = np.float32([np.finfo("f").min, -np.inf, *range(1000)]), dj.Workers(7)
+    rows = np.column_stack([np.tile(constants, (7, 1)), np.arange(7, dtype="f")])
+    *found, unequal = wrap(workers.average)(workers.shard(rows)).tolist()
+    assert found == constants.tolist() and unequal == pytest.approx(3)

@@ -169,26 +169,30 @@ def test_batch_statistics_are_pooled_and_stored(url, tmp_path):
     np.testing.assert_allclose(means, 2, rtol=1e-4)
 
 
-def test_float64_statistics_keep_their_digits(url, x64):
+@pytest.mark.parametrize("is_founder", [True, False])
+def test_float64_statistics_keep_their_digits(url, x64, is_founder):
     def losses(w, state, x, key, mask):
         return climb(w, x), state | {"now": state["origin"] + x.mean()}
 
+    if not is_founder:  # Then the run has no record of a model's state.
+        own_loop(url, optax.sgd(1.0), jnp.ones_like, 2, jnp.zeros(1))
     start = {"origin": np.float64(1_700_000_050), "now": np.float64(0)}
     options = {"batch_size": 4, "workers": 1, "steps": 8, "model_state": start}
     result = dj.fit(losses, np.zeros(1), SGD, ONES, island=dj.Island(url), **options)
     expected = {"origin": 1_700_000_050, "now": 1_700_000_051}
-    assert result.model_state == expected == dj.load(url, part="model_state")
+    assert result.model_state == expected
+    assert not is_founder or dj.load(url, part="model_state") == expected
 
 
 def test_constants_in_the_models_state_keep_their_bits(url):
     def train(size):
         losses = lambda w, state, x, key, mask: (climb(w, x), state)  # noqa: E731
         island = dj.Island(url, every=2, delay=0, min_islands=3, **PLAIN)
-        options = {"batch_size": size, "steps": 8, "workers": 1, "model_state": positions}
+        options = {"batch_size": size, "steps": 8, "workers": size, "model_state": positions}
         return dj.fit(losses, np.zeros(1), SGD, np.ones(size), island=island, **options).model_state
 
-    positions = np.arange(1000, dtype="f")
-    states = together(*(functools.partial(train, size) for size in (1, 2, 4)))
+    positions = np.float32([np.finfo("f").min, *range(1000)])
+    states = together(*(functools.partial(train, size) for size in (1, 3, 3)))
     np.testing.assert_array_equal([*states, dj.load(url, part="model_state")], [positions] * 4)
 
 
