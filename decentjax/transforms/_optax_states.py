@@ -19,6 +19,7 @@ _ROLES = dict.fromkeys((*_SECOND_MOMENTS, "exp_avg_sq"), SECOND_MOMENT) | {
 }
 #: The states that use those names otherwise. A centred variance is `nu - mu**2`, so both are mixed.
 _OWN_ROLES = {
+    "ReduceLROnPlateauState": {"scale": WHOLE},  # Each worker lowers it by its own loss.
     "ScaleByAdanState": {"n": SECOND_MOMENT},
     "ScaleByRStdDevState": {"mu": WHOLE, "nu": WHOLE},
     "ScaleByRStdDevWithCountState": {"mu": WHOLE, "nu": WHOLE},

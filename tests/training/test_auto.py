@@ -240,3 +240,14 @@ def test_no_plan_gathers_a_sharded_leaf(n, plan, spec):
     assert largest < 0.55 * start.size
     step = np.asarray(compiled(*arguments)[0])[0]
     assert np.corrcoef(step.ravel(), -grads.mean(0).ravel())[0, 1] > (0.3 if plan.one_in else 0.98)
+
+
+def test_workers_whose_losses_stall_at_different_times_still_count_alike():
+    targets = np.repeat(np.float32([0, 0, 0, 4]), 16)
+    plateau = optax.contrib.reduce_on_plateau(factor=0.5, patience=3, accumulation_size=16)
+    tx = dj.auto(optax.chain(optax.sgd(5.0), plateau), bytes_per_step=200)
+    options = {"shards": np.split(np.arange(64), 4), "batch_size": 64, "steps": 800}
+    result = dj.fit(
+        lambda w, x: ((w - x[:, None]) ** 2).mean(1), np.zeros(512), tx, targets, **options
+    )
+    np.testing.assert_allclose(result.params, 1, atol=0.1)
