@@ -7,7 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from decentjax._trees import PyTree, is_key
+from decentjax._trees import PyTree, is_key, is_module_of, nodes
+
+
+def require_plain_modules(tree: PyTree) -> None:
+    """In a dict or a list, an NNX module is a tree of arrays, with no state and no shared leaf."""
+    if not any(is_module_of("flax.nnx", node) for node in nodes(tree)):
+        return
+    from flax import nnx
+
+    variables = [node for node in nodes(tree) if isinstance(node, nnx.Variable)]
+    params = {id(variable) for variable in variables if isinstance(variable, nnx.Param)}
+    if len(params) < len(variables):
+        raise TypeError(
+            f"params is a {type(tree).__name__} of NNX modules, which would lose their batch "
+            "statistics, random streams and tied weights. Put them in one nnx.Module, nnx.Dict or "
+            "nnx.List."
+        )
 
 
 class NnxModel:
@@ -26,7 +42,8 @@ class NnxModel:
             raise ValueError(f"{type(model).__name__} has no nnx.Param to train.")
         self._user_loss = loss_fn
         arguments = list(inspect.signature(loss_fn).parameters)
-        self._extras = [name for name in arguments if name in ("mask", "rngs")]
+        offered = {"mask", "rngs"} - set(getattr(loss_fn, "keywords", ()))  # Of a `partial`.
+        self._extras = [name for name in arguments if name in offered]
         if set(self._extras) & set(arguments[:2]):
             raise TypeError(
                 "The loss of an NNX model takes the model and the batch first: "

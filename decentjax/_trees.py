@@ -161,10 +161,13 @@ def nodes(tree: PyTree) -> list[Any]:
     return found
 
 
+def is_module_of(library: str, node: Any) -> bool:
+    """Nobody holds a `Module` without having imported its library, which is slow to import."""
+    return isinstance(node, getattr(sys.modules.get(library), "Module", ()))
+
+
 def has_equinox_module(tree: PyTree) -> bool:
-    """Nobody holds one without having imported Equinox, which is slow to import."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    return bool(module) and any(isinstance(node, module) for node in nodes(tree))
+    return any(is_module_of("equinox", node) for node in nodes(tree))
 
 
 def is_constant(leaf: Any, is_equinox: bool) -> bool:

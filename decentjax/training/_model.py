@@ -1,6 +1,7 @@
 """Split a model into what is trained, what is frozen, and what is no array at all."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
-from decentjax._nnx import NnxModel
+from decentjax._nnx import NnxModel, require_plain_modules
 from decentjax._trees import (
     PyTree,
     Shared,
@@ -17,6 +18,7 @@ from decentjax._trees import (
     is_constant,
     is_floating,
     is_key,
+    is_module_of,
     require_floating,
 )
 from decentjax.workers import Workers, require_exact
@@ -109,23 +111,27 @@ def placed(state: State, workers: Workers) -> State:
 def split(model: Any, model_state: PyTree, loss_fn: Callable[..., Any], trainable: Any) -> State:
     """The model's own parts of a state, for one worker."""
     nnx = graph = None
-    # Nobody holds such a model without having imported Flax, which is slow to import.
-    if isinstance(model, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+    if is_module_of("flax.nnx", model):
         if model_state is not None:
             raise ValueError("An NNX model carries its own state; leave model_state out.")
         nnx = NnxModel(model, loss_fn)
         model, model_state, graph = nnx.params, nnx.model_state, nnx.identity()
         nnx.params = None  # So that the first parameters can be freed.
+    else:
+        require_plain_modules(model)
     is_equinox = has_equinox_module(model)
     leaves, treedef = jax.tree.flatten(model)
     chosen = [True] * len(leaves) if trainable is None else _mask(trainable, model, nnx is not None)
+    # Beside a module, a Python float may be meant as a parameter, or as a setting.
+    outer = jax.tree.leaves_with_path(model, functools.partial(is_module_of, "equinox"))
+    unclear = {path for path, leaf in outer if isinstance(leaf, float)}
 
     def role(path: Any, leaf: Any, is_chosen: bool) -> int:
         if is_constant(leaf, is_equinox):
-            if is_chosen and not is_equinox:
+            if is_chosen and (not is_equinox or path in unclear):
                 raise TypeError(
                     f"params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, not an array. "
-                    "Take it out, or freeze it with trainable=."
+                    "Make it one, take it out, or freeze it with trainable=."
                 )
             return _CONSTANT
         if is_equinox and (is_key(leaf) or not is_floating(leaf)):

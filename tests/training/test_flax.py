@@ -293,6 +293,8 @@ def test_linen_batch_norm_goes_in_model_state():
     ("loss_fn", "model", "options", "error", "message"),
     [
         (losses, linear, {"model_state": {}}, ValueError, "carries its own state"),
+        (losses, lambda: [nnx.BatchNorm(3, rngs=nnx.Rngs(0))], {}, TypeError, "nnx.List"),
+        (losses, lambda: dict.fromkeys("ab", linear()), {}, TypeError, "tied weights"),
         (losses, lambda: nnx.Dropout(0.5), {}, ValueError, "no nnx.Param"),
         (lambda model, rngs, batch: 0, linear, {}, TypeError, r"loss_fn\(model, batch, rngs\)"),
         (lambda *args: losses(*args).mean(), linear, {}, ValueError, "Drop the mean"),
@@ -302,3 +304,12 @@ def test_fit_refuses(loss_fn, model, options, error, message):
     tx = dj.allreduce(optax.sgd(0.1))
     with pytest.raises(error, match=message):
         dj.fit(loss_fn, model(), tx, (X, Y), epochs=1, **ONE_STEP_AN_EPOCH, **options)
+
+
+def test_a_mask_that_the_user_has_bound_is_kept():
+    def masked(model, batch, mask):
+        return (mask * (model(batch[0]) - batch[1]) ** 2).sum(-1)
+
+    loss = functools.partial(masked, mask=np.array([1, 0]))
+    result = dj.fit(loss, linear(), optax.sgd(0.1), (X, Y), epochs=1, **ONE_STEP_AN_EPOCH)
+    assert_close(result.history["loss"][0], ((X @ KERNEL - Y)[:, 0] ** 2).mean())

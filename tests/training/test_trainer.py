@@ -218,6 +218,13 @@ def test_fit_trains_the_adapters_of_an_nnx_model():
     assert result.history["bytes_sent"][-1] == 30 * 2 * 3 / 4 * (6 + 2) * 4
 
 
+def test_a_python_float_beside_an_equinox_module_is_not_frozen_in_silence():
+    params = {"net": eqx.nn.Linear(3, 1, key=jax.random.key(0)), "offset": 0.0}
+    trainer = dj.Trainer(lambda params, x: params["offset"] * x, SGD)
+    with pytest.raises(TypeError, match=r"params\['offset'\] is a float, not an array"):
+        trainer.init(params)
+
+
 def test_an_equinox_model_trains_and_is_evaluated_in_inference_mode():
     key = jax.random.key(0)
     layers = [eqx.nn.Linear(3, 1, key=key), eqx.nn.Lambda(jnp.sum), eqx.nn.Dropout(0.0)]
