@@ -33,6 +33,8 @@ class Pass:
         #: The last batch that was read.
         self.last: PyTree = None
         self._examples, self._newest = position.get("examples", 0), position.get("newest")
+        #: The fingerprint of the pass's first batch.
+        self._first = position.get("first")
         if epoch and position.get("random") and getattr(data, "persistent_workers", False):
             iter(data)  # PyTorch draws one more seed when it starts the workers.
         restore_random_states(data, position.get("random", {}))
@@ -41,7 +43,18 @@ class Pass:
         self._loader = data(epoch) if callable(data) else data
         restored = restore_state(self._loader, position.get("loader"))
         self._batches: Iterator[Any] = iter(self._loader)
-        if restored or restore_state(self._batches, position.get("iterator")):
+        if restored:
+            return
+        if position.get("iterator") and _methods(self._batches):
+            if self._batches is self._loader or self._starts_as_before():
+                restore_state(self._batches, position["iterator"])
+            elif insists:
+                raise ValueError(
+                    "The loader starts with another batch than before the run was resumed, so its "
+                    "saved position would skip examples. If it is new data, pass resize=True."
+                )
+            else:
+                self._batches, self._examples = iter(self._loader), 0
             return
         if position.get("skip") and not self._skip(position) and insists:
             raise ValueError(
@@ -61,6 +74,7 @@ class Pass:
             self._ended = True
             return None
         self.last = as_arrays(batch, "batch")
+        self._first = self._first if self._examples else _mark_of(self.last)
         self._examples += count_examples(self.last, "batch")
         return self.last
 
@@ -71,6 +85,7 @@ class Pass:
         if self.last is not None:
             self._newest = fingerprint(self.last, np.array([_length(self.last) - 1]))
         position = {"examples": self._examples, "newest": self._newest, "random": self._random}
+        position["first"] = self._first
         for name, owner in (("loader", self._loader), ("iterator", self._batches)):
             if (state := saved_state(owner)) is not None:
                 return position | {name: state}
@@ -82,6 +97,15 @@ class Pass:
         loader = saved_state(self._data) if lasts else None
         return {"loader": loader, "random": random_states(self._data, self._random)}
 
+    def _starts_as_before(self) -> bool:
+        """True also if there is no telling: if its first batch differs each time."""
+        if self._first is None:
+            return True
+        mark = _mark_of(next(self._batches, ()))
+        if same_data([self._first], [mark]):
+            return True
+        return not same_data([mark], [_mark_of(next(iter(self._loader), ()))])
+
     def _skip(self, position: dict[str, Any]) -> bool:
         """Read what was trained on, and tell whether it ends as it did then."""
         wanted, self._examples = self._examples, 0
@@ -89,8 +113,7 @@ class Pass:
             is_whole = all(self.read() is not None for _ in range(position["skip"]))
             if position.get("mark") is None or not is_whole:
                 return position.get("mark") is None
-            mark = fingerprint(self.last, np.arange(_length(self.last)))
-            return same_data([position["mark"]], [mark])
+            return same_data([position["mark"]], [_mark_of(self.last)])
         while self._examples < wanted:
             if self.read() is None:
                 return False
@@ -100,6 +123,13 @@ class Pass:
             self.last, self._examples = jax.tree.map(lambda x: x[:-extra], self.last), wanted
         newest = fingerprint(self.last, np.array([_length(self.last) - 1]))
         return same_data([position["newest"]], [newest])
+
+
+def _mark_of(batch: PyTree) -> list[float]:
+    if not jax.tree.leaves(batch):
+        return []
+    batch = as_arrays(batch, "batch")
+    return fingerprint(batch, np.arange(count_examples(batch, "batch")))
 
 
 def _length(batch: PyTree) -> int:

@@ -127,7 +127,7 @@ def fit(
       resize: accept a checkpoint of another experiment, or of other data or workers, and go on
         from its average. An unfinished epoch of arrays starts again.
       resume_from: an earlier result to go on from, with its optimizer, damper and history. The
-        data and the number of workers may differ.
+        data and the number of workers may differ; an unfinished epoch of arrays then starts again.
       local_data: each process passes only its own workers' data (and `shards` of that).
       evaluate: at each entry, gets the averaged `params` (and `model_state`, if any; or the
         model in evaluation mode), and returns a dict of numbers for the history.

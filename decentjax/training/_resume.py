@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from decentjax.checkpoint import FitCheckpoints, Restored, Snapshot
+from decentjax.cluster import from_processes_of
+from decentjax.data import same_data
 from decentjax.training._batches import Cursor
 from decentjax.training._history import History
 from decentjax.training._loop import Loop
@@ -36,14 +38,18 @@ def stored(loop: Loop, identity: dict[str, Any]) -> tuple[dict[str, Any], Any, A
 
 def snapshot(loop: Loop) -> Snapshot:
     """For `resume_from`. A run keeps its own frozen leaves, and between epochs its own loader."""
-    state, metadata, position = stored(loop, loop.feed.identity)
+    marks = loop.feed.fingerprints() if loop.epoch_steps else None
+    state, metadata, position = stored(loop, loop.feed.identity | {"own_data": marks})
     return Snapshot.of(state | {"frozen": None}, metadata, position if loop.epoch_steps else None)
 
 
 def from_snapshot(loop: Loop, saved: Snapshot, resize: bool) -> None:
     like, manifest = _parts(loop.run), saved.manifest
-    theirs = manifest["workers"], manifest["metadata"]["run"]["sizes"]
-    is_same = theirs == (loop.workers.size, loop.feed.sizes)
+    run = manifest["metadata"]["run"]
+    is_same = (manifest["workers"], run["sizes"]) == (loop.workers.size, loop.feed.sizes)
+    if is_same and run.get("own_data"):  # An unfinished epoch says nothing of other examples.
+        marks = [[mark for _, mark in x] for x in (run["own_data"], loop.feed.fingerprints())]
+        is_same = all(from_processes_of(loop.workers, same_data(*marks)))
     parts = like.keys() - ({"frozen"} if is_same else _NOT_CARRIED)
     found, loop.source = saved.restore(like, loop.workers, parts), "resume_from"
     _go_on(loop, found, is_same, resize, is_in_memory=True)

@@ -91,7 +91,7 @@ def test_the_next_batch_is_read_before_a_step_is_waited_for():
     assert ahead == [1, 1, 0]
 
 
-def test_grain_goes_on_without_reading_again(tmp_path):
+def test_grain_goes_on_and_reads_only_its_first_batch_again(tmp_path):
     read = []
 
     def load(row):
@@ -104,9 +104,41 @@ def test_grain_goes_on_without_reading_again(tmp_path):
     assert fit(batches, callback=stop_at(6), **options).history["steps"].tolist() == [3, 6]
     read.clear()
     result, order = fit(batches, **options), [rows[i] for i in range(72)]
-    assert read == order[48:]
+    assert read == order[:8] + order[48:]
     assert_close(result.params, descend(np.reshape(order, (9, 8)))[0])
     assert [path.name for path in tmp_path.iterdir()] == ["decentjax-00000009"]
+
+
+def visits(data, steps, **options):
+    """A run in which parameter i counts how often example i was trained on."""
+    options |= {"workers": 2, "batch_size": 4, "steps": steps}
+    return dj.fit(lambda w, i: -4 * w[i], np.zeros(80), optax.sgd(1.0), data, **options)
+
+
+def test_another_grain_loader_is_refused_or_read_from_its_start(tmp_path):
+    old, new = (grain.MapDataset.range(start, start + 40).batch(4) for start in (0, 40))
+    visits(old, 3, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="starts with another batch"):
+        visits(new, 5, checkpoint_dir=tmp_path)
+    visits(new, 5, checkpoint_dir=tmp_path, resize=True)
+    result = visits(new, 6, checkpoint_dir=tmp_path)
+    assert np.flatnonzero(result.params).tolist() == [*range(12), *range(40, 52)]
+
+
+def test_a_grain_loader_whose_batches_are_random_keeps_its_place(tmp_path):
+    rng = np.random.default_rng(0)
+    noisy = grain.MapDataset.range(40).batch(4).map(lambda i: (i, rng.normal(size=4)))
+    options = {"workers": 2, "batch_size": 4, "checkpoint_dir": tmp_path}
+    for steps in (3, 5):
+        loss, tx = lambda w, batch: -4 * w[batch[0]], optax.sgd(1.0)
+        result = dj.fit(loss, np.zeros(40), tx, noisy, steps=steps, **options)
+    assert result.params.tolist() == [1] * 20 + [0] * 20
+
+
+@pytest.mark.parametrize("start, steps", [(0, 10), (40, 13)])
+def test_an_unfinished_epoch_goes_on_only_with_its_own_arrays(start, steps):
+    result = visits(start + np.arange(40), steps, resume_from=visits(np.arange(40), 3))
+    assert result.params[start : start + 40].tolist() == [1] * 40
 
 
 class Reshuffling:
