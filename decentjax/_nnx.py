@@ -26,6 +26,18 @@ def require_plain_modules(tree: PyTree) -> None:
         )
 
 
+def mask_of_filter(nnx_filter: Any, params: PyTree) -> PyTree:
+    from flax import nnx
+
+    for kind in nnx_filter if isinstance(nnx_filter, tuple | list) else [nnx_filter]:
+        if isinstance(kind, type) and not issubclass(kind, nnx.Param) and kind is not nnx.Variable:
+            raise TypeError(
+                f"trainable names {kind.__name__}, but only an nnx.Param is trained. Make it a "
+                "subclass of that."
+            )
+    return nnx.map_state(nnx.filterlib.to_predicate(nnx_filter), params)
+
+
 class NnxModel:
     """A model split into parameters, state such as batch statistics, and random streams.
 

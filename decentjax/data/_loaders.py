@@ -17,6 +17,8 @@ from decentjax.data._json import from_json, to_json
 #: The methods that get and set a state: Grain's, then those of TorchData and Hugging Face.
 _PROTOCOLS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 _END = object()
+#: A first batch that comes back the same so many more times has no unseeded augmentation.
+_TRIES = 8
 
 
 class Pass:
@@ -98,13 +100,17 @@ class Pass:
         return {"loader": loader, "random": random_states(self._data, self._random)}
 
     def _starts_as_before(self) -> bool:
-        """True also if there is no telling: if its first batch differs each time."""
+        """True also if there is no telling: if its first batch varies."""
         if self._first is None:
             return True
         mark = _mark_of(next(self._batches, ()))
         if same_data([self._first], [mark]):
             return True
-        return not same_data([mark], [_mark_of(next(iter(self._loader), ()))])
+        states = random_states(self._data)
+        again = (_mark_of(next(iter(self._loader), ())) for _ in range(_TRIES))
+        varies = not all(same_data([mark], [other]) for other in again)
+        restore_random_states(self._data, states)
+        return varies
 
     def _skip(self, position: dict[str, Any]) -> bool:
         """Read what was trained on, and tell whether it ends as it did then."""

@@ -29,7 +29,8 @@ class Loss(NamedTuple):
       weights: booleans or numbers from 0 up, of the shape of `values` or of its first axes. By
         default ones. They get no gradient.
       metrics: a dict of what else to report, each one number or shaped as `weights` may be. They
-        are averaged with the same weights.
+        are averaged with the same weights. Give a mean over the batch as its terms, or it counts
+        the padding too.
 
     >>> loss = lambda w, x: dj.Loss((w - x) ** 2, x > 0, {"too_low": w < x})
     >>> tokens = np.array([[3.0, 3.0, 3.0], [7.0, 0.0, 0.0]])

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
-from decentjax._nnx import NnxModel, require_plain_modules
+from decentjax._nnx import NnxModel, mask_of_filter, require_plain_modules
 from decentjax._trees import (
     PyTree,
     Shared,
@@ -163,9 +163,7 @@ def _mask(trainable: Any, params: PyTree, is_nnx: bool) -> list[bool]:
     if _is_function_of_one(trainable):
         trainable = trainable(params)
     elif is_nnx and not all(isinstance(x, bool | np.bool_) for x in jax.tree.leaves(trainable)):
-        from flax import nnx
-
-        trainable = nnx.map_state(nnx.filterlib.to_predicate(trainable), params)
+        trainable = mask_of_filter(trainable, params)
     if odd := [x for x in jax.tree.leaves(trainable) if np.ndim(x) or np.asarray(x).dtype != bool]:
         raise TypeError(
             "trainable must be True or False for each leaf of the parameters, a function of them "

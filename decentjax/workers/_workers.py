@@ -229,7 +229,7 @@ class Workers:
             spec = self.placement.model_spec(leaf)[1:]
             if is_on_host and not any(spec):  # NumPy needn't compile, nor copy one worker's row.
                 with np.errstate(all="ignore"):
-                    rows: Any = np.asarray(leaf)
+                    rows: Any = np.asarray(leaf) if isinstance(leaf, jax.Array) else np.array(leaf)
                     return jax.device_put(rows[0] if self.size == 1 else mean(rows))
             if is_agreed and any(spec):
                 return self._compute(_own_row, P(*spec), leaf, self.placement)

@@ -146,3 +146,11 @@ def test_the_average_of_equal_entries_is_exact_and_finite(wrap):
     rows = np.column_stack([np.tile(constants, (7, 1)), np.arange(7, dtype="f")])
     *found, unequal = wrap(workers.average)(workers.shard(rows)).tolist()
     assert found == constants.tolist() and unequal == pytest.approx(3)
+
+
+def test_an_average_shares_no_memory_with_a_numpy_array():
+    arrays = [np.ones((4, 16 + i), np.int32) for i in range(32)]  # Some are aligned as XLA wants.
+    averages = dj.Workers(4).average(arrays)
+    for array in arrays:
+        array[:] = 0
+    assert all(average.all() for average in averages)

@@ -135,6 +135,23 @@ def test_a_grain_loader_whose_batches_are_random_keeps_its_place(tmp_path):
     assert result.params.tolist() == [1] * 20 + [0] * 20
 
 
+def test_checking_a_loader_leaves_its_later_epochs_as_they_were(tmp_path):
+    class Noisy:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            rows = grain.MapDataset.range(16).shuffle(int(self.rng.integers(99))).batch(4)
+            return iter(rows.map(lambda i: i + np.random.default_rng().uniform(0, 0.5, 4)))
+
+    def train(steps, **options):
+        loss, options = lambda w, i: -4 * w[i.astype(int)], options | {"batch_size": 4}
+        return dj.fit(loss, np.zeros(16), optax.sgd(1.0), Noisy(), steps=steps, **options).params
+
+    train(2, checkpoint_dir=tmp_path, workers=2)
+    np.testing.assert_array_equal(train(6, checkpoint_dir=tmp_path, workers=2), train(6, workers=2))
+
+
 @pytest.mark.parametrize("start, steps", [(0, 10), (40, 13)])
 def test_an_unfinished_epoch_goes_on_only_with_its_own_arrays(start, steps):
     result = visits(start + np.arange(40), steps, resume_from=visits(np.arange(40), 3))

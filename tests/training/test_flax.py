@@ -295,6 +295,7 @@ def test_linen_batch_norm_goes_in_model_state():
         (losses, linear, {"model_state": {}}, ValueError, "carries its own state"),
         (losses, lambda: [nnx.BatchNorm(3, rngs=nnx.Rngs(0))], {}, TypeError, "nnx.List"),
         (losses, lambda: dict.fromkeys("ab", linear()), {}, TypeError, "tied weights"),
+        (losses, linear, {"trainable": (nnx.Param, nnx.Cache)}, TypeError, "names Cache"),
         (losses, lambda: nnx.Dropout(0.5), {}, ValueError, "no nnx.Param"),
         (lambda model, rngs, batch: 0, linear, {}, TypeError, r"loss_fn\(model, batch, rngs\)"),
         (lambda *args: losses(*args).mean(), linear, {}, ValueError, "Drop the mean"),
