@@ -11,9 +11,8 @@ os.environ.update(QUICK_COMPILER, DECENTJAX_SECRET=SECRET)
 jax.config.update("jax_disable_most_optimizations", bool(QUICK_COMPILER))
 if QUICK_COMPILER:
     jax.config.update("jax_traceback_in_locations_limit", 0)
-gc.set_threshold(
-    200_000
-)  # Tracing makes many objects, and collecting took a twentieth of the time.
+# Tracing makes many objects, and collecting them took a twentieth of the time.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture

@@ -48,17 +48,8 @@ class Pass:
         if restored:
             return
         if position.get("iterator") and _methods(self._batches):
-            if self._batches is self._loader or self._starts_as_before():
-                restore_state(self._batches, position["iterator"])
-            elif insists:
-                raise ValueError(
-                    "The loader starts with another batch than before the run was resumed, so its "
-                    "saved position would skip examples. If it is new data, pass resize=True."
-                )
-            else:
-                self._batches, self._examples = iter(self._loader), 0
-            return
-        if position.get("skip") and not self._skip(position) and insists:
+            self._restore_iterator(position["iterator"], insists)
+        elif position.get("skip") and not self._skip(position) and insists:
             raise ValueError(
                 "The loader has come back with other batches than before the run was resumed, so "
                 "some examples would be repeated and others missed. Seed it by the epoch, or use a "
@@ -98,6 +89,18 @@ class Pass:
         lasts = not (callable(self._data) or isinstance(self._data, Iterator))
         loader = saved_state(self._data) if lasts else None
         return {"loader": loader, "random": random_states(self._data, self._random)}
+
+    def _restore_iterator(self, state: Any, insists: bool) -> None:
+        """A position in other data would skip examples, so that is read from its start."""
+        if self._batches is self._loader or self._starts_as_before():
+            restore_state(self._batches, state)
+        elif insists:
+            raise ValueError(
+                "The loader starts with another batch than before the run was resumed, so its "
+                "saved position would skip examples. If it is new data, pass resize=True."
+            )
+        else:
+            self._batches, self._examples = iter(self._loader), 0
 
     def _starts_as_before(self) -> bool:
         """True also if there is no telling: if its first batch varies."""

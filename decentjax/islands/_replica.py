@@ -107,7 +107,7 @@ class Replica:
             vectors = [self.statistics_in(m, data[m["checksum"]])[name] for m in senders]
             statistics |= {name: _mean(vectors, shares.values())} if vectors else {}
         position = self.position.after(commit, self.index)
-        return dataclasses.replace(self, position=position, parts=parts, statistics=statistics)
+        return Replica(self.fragments, self.first, position, parts, statistics)
 
 
 def _mean(vectors: list[np.ndarray], shares: Iterable[float]) -> np.ndarray:

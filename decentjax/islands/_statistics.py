@@ -19,8 +19,9 @@ from decentjax.islands._model import Leaves, Model
 from decentjax.islands._records import checksum
 from decentjax.transforms import COUNT, SECOND_MOMENT, from_margins, margins_of
 
+_STATE, _STATE_IN_FLOAT64 = "model_state", "model_state-float64"
 #: The names of the vector of a model's state, which travels in float64 if any of that is.
-_STATE, _STATE_IN_FLOAT64 = MODEL_STATE = "model_state", "model_state-float64"
+MODEL_STATE = (_STATE, _STATE_IN_FLOAT64)
 #: A mean of equal numbers may differ from them by so many rounding errors.
 _ROUNDINGS = 4
 
